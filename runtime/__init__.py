@@ -1,0 +1,18 @@
+"""Segment CT and MRI scans: `Segmenter("brain").segment("head.nii.gz").save("mask.nii.gz")`."""
+
+from runtime.errors import BackendError, CancelledError, ModelError, OutputError, ScanError, SegmentationError
+from runtime.readers import read_scan
+from runtime.result import Result
+from runtime.scan import Scan
+
+__all__ = [
+    "BackendError",
+    "CancelledError",
+    "ModelError",
+    "OutputError",
+    "Result",
+    "Scan",
+    "ScanError",
+    "SegmentationError",
+    "read_scan",
+]

@@ -1,0 +1,25 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of real scans, which SLABSEG_TEST_DATA names."""
+    folder = Path(os.environ.get("SLABSEG_TEST_DATA", Path(__file__).parents[2] / "shared"))
+    if not (folder / "data").is_dir():
+        pytest.skip(f"no real scans in {folder}; set SLABSEG_TEST_DATA")
+    return folder.resolve()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache():
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SLABSEG_CACHE", folder)
+        yield Path(folder)
