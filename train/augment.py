@@ -1,0 +1,82 @@
+"""Random changes of appearance, for patches [depth, height, width] with values in [0, 1]."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import interpolate
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """Strengths. Zero turns a change off; each is applied to a random share of the patches."""
+
+    rotation_degrees: float = 0  # about the body's long axis
+    tilt_degrees: float = 0  # about the other two
+    zoom: float = 0
+    elastic_mm: float = 0
+    mirror: bool = False  # left to right
+    gamma: float = 0
+    remap: float = 0  # a random curve through the intensities
+    gain: float = 0
+    bias_field: float = 0
+    noise: float = 0
+    coarsen: float = 0  # thick slices: voxels up to 1 + this times as large along one axis
+    organ_shift: float = 0  # another contrast phase, or fat
+    lesions: float = 0  # the share of patches that get blobs inside the organ
+    erase: float = 0  # the share of patches with a block of background blanked, as defacing does
+
+
+def smooth_field(random: np.random.Generator, shape: tuple[int, ...], cell: float, channels: int = 1) -> Tensor:
+    """Gaussian noise [channels, *shape] that varies over about `cell` voxels."""
+    coarse = random.standard_normal((1, channels, *(1 + round(size / cell) for size in shape)), np.float32)
+    return interpolate(torch.from_numpy(coarse), shape, mode="trilinear", align_corners=True)[0]
+
+
+def change_appearance(image: Tensor, organ: Tensor, strength: Augmentation, random: np.random.Generator) -> Tensor:
+    def sometimes(amount: float, share: float) -> bool:
+        return amount > 0 and random.random() < share
+
+    def around_zero(amount: float) -> float:
+        return random.uniform(-amount, amount)
+
+    shape = tuple(image.shape)
+    if sometimes(strength.organ_shift, 0.35):
+        image = image + organ * random.uniform(-strength.organ_shift, strength.organ_shift / 3)
+    if sometimes(strength.lesions, strength.lesions):
+        blobs = (smooth_field(random, shape, random.uniform(6, 20))[0] - random.uniform(0.3, 1.2)).mul(8).clamp(0, 1)
+        image = image * (1 + blobs * organ * random.uniform(-0.7, 0.25))
+    image = image.clamp(0, 1)
+    if sometimes(strength.remap, 0.5):
+        knots = np.array([0, 0.15, 0.35, 0.6, 0.9, 1])
+        curve = knots * np.exp(around_zero(2 * strength.remap) + random.normal(0, strength.remap / 2, len(knots)))
+        curve[-1] = 1  # What the window saturates stays saturated.
+        image = torch.from_numpy(np.interp(image.numpy(), knots, curve.clip(0, 1)).astype(np.float32))
+    if sometimes(strength.gamma, 0.5):
+        image = image ** float(np.exp(around_zero(strength.gamma)))
+    if sometimes(strength.gain, 0.7):
+        image = image * float(np.exp(around_zero(strength.gain)))
+    if sometimes(strength.bias_field, 0.5):
+        image = image * (smooth_field(random, shape, 40)[0] * random.uniform(0, strength.bias_field)).exp()
+    if sometimes(strength.coarsen, 0.2):
+        coarse, axis = list(shape), random.integers(3)
+        coarse[axis] = max(1, round(coarse[axis] / random.uniform(1, 1 + strength.coarsen)))
+        image = interpolate(interpolate(image[None, None], coarse, mode="area"), shape, mode="trilinear")[0, 0]
+    if sometimes(strength.noise, 0.4):
+        noise = torch.from_numpy(random.standard_normal(shape, np.float32))
+        image = image + noise * random.uniform(0, strength.noise)
+    if sometimes(strength.erase, strength.erase):
+        image = _erase_background(image, organ, random)
+    return image.clamp(0, 1)
+
+
+def _erase_background(image: Tensor, organ: Tensor, random: np.random.Generator) -> Tensor:
+    """Blank the largest of a few random corner blocks that miss the organ."""
+    for share in (0.8, 0.7, 0.6, 0.5, 0.4, 0.3):
+        lengths = [max(1, round(size * share * random.uniform(0.6, 1.6))) for size in image.shape]
+        block = tuple(slice(length) if random.random() < 0.5 else slice(-length, None) for length in lengths)
+        if organ[block].max() == 0:
+            image[block] = 0
+            break
+    return image

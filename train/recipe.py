@@ -1,0 +1,101 @@
+"""Every setting of a training run, and the TOML files that hold them."""
+
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from runtime.spec import CleanUp, ModelSpec, Normalisation, Slabs
+from train.augment import Augmentation
+from train.errors import TrainingError
+from train.networks import NetworkConfig
+from train.networks.sensor3d import Recurrence
+
+FOLDER = Path(__file__).with_name("recipes")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """docs/training.md describes each setting."""
+
+    __pydantic_config__ = ConfigDict(extra="forbid")
+
+    name: str
+    spacing: tuple[float, float, float]
+    normalisation: Normalisation
+    depth: int
+    keep: int
+    patch: tuple[int, int]
+    batch: int
+    arch: str = "dense_unet3d"
+    width: int = 8
+    batch_norm: bool = True
+    recurrence: Recurrence = "bidirectional"
+    context_mm: float | None = None
+    plane_size: int | None = None
+    threshold: float = 0.5
+    clean_up: CleanUp = CleanUp()
+    loss: Literal["dice_and_cross_entropy", "cross_entropy", "weighted_dice"] = "dice_and_cross_entropy"
+    optimiser: Literal["muon", "adam"] = "muon"
+    learning_rate: float = 0.004
+    decay: float | None = None
+    steps: int = 10_000
+    validate_every: int = 1000
+    patience: int | None = None
+    validation_share: float = 0.1
+    foreground_share: float = 0.6
+    augmentation: Augmentation = Augmentation()
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        multiple = self.slabs.plane_multiple
+        if any(size < 1 or size % multiple for size in self.patch):
+            raise TrainingError(f"the patch's sides must be multiples of {multiple}, not {self.patch}")
+        if min(self.batch, self.steps, self.validate_every, self.learning_rate) <= 0 or self.seed < 0:
+            raise TrainingError("batch, steps, validate_every and learning_rate must be positive, and seed 0 or more")
+        if not 0 < self.validation_share < 1:
+            raise TrainingError(f"validation_share must be between 0 and 1, not {self.validation_share}")
+
+    @classmethod
+    def from_settings(cls, settings: dict[str, Any]) -> "Recipe":
+        try:
+            return TypeAdapter(cls).validate_python(settings)
+        except ValidationError as error:
+            first = error.errors()[0]
+            reason = "no such setting" if first["type"] == "unexpected_keyword_argument" else first["msg"]
+            raise TrainingError(f"in the recipe, {'.'.join(map(str, first['loc']))}: {reason}") from error
+
+    @property
+    def slabs(self) -> Slabs:
+        return self.network(1).slabs(self.keep, self.context_mm)
+
+    def network(self, classes: int) -> NetworkConfig:
+        return NetworkConfig(self.arch, self.width, self.depth, classes, self.batch_norm, self.recurrence)
+
+    def spec(self, labels: tuple[str, ...], modality: str) -> ModelSpec:
+        x, y, z = (mm or None for mm in self.spacing)
+        return ModelSpec(
+            self.name,
+            labels,
+            modality,
+            (x, y, z),
+            self.normalisation,
+            self.slabs,
+            self.plane_size,
+            self.threshold,
+            self.clean_up,
+        )
+
+
+def read_settings(name_or_path: str) -> dict[str, Any]:
+    """The settings of a packaged recipe, or of a TOML file."""
+    packaged = {path.stem: path for path in sorted(FOLDER.glob("*.toml"))}
+    path = packaged.get(name_or_path, Path(name_or_path))
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise TrainingError(f"the recipe {name_or_path} is neither a file nor one of {', '.join(packaged)}") from error
+    except ValueError as error:
+        raise TrainingError(f"the recipe {path} is not UTF-8 TOML: {error}") from error
