@@ -1,12 +1,20 @@
 """A finished segmentation, and the ways to save it."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from runtime.clean_up import Organ
+from runtime.errors import OutputError
+from runtime.files import PathLike
 from runtime.scan import Scan
 from runtime.spec import ModelSpec
+
+if TYPE_CHECKING:
+    import SimpleITK
+
+AIR_HU = -1024
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -15,6 +23,8 @@ class Result:
 
     `slices` are those that were segmented; the mask is 0 elsewhere. `probabilities`, where asked for,
     are float32 [label - 1, z, y, x], before clean-up. `timings` are seconds by stage.
+
+    Each `save` method writes its file whole or not at all, never over an input, or raises OutputError.
     """
 
     scan: Scan
@@ -36,3 +46,54 @@ class Result:
     @property
     def volumes_ml(self) -> dict[str, float]:
         return {organ.name: organ.voxels * self.scan.voxel_ml for organ in self.organs}
+
+    @property
+    def is_ct(self) -> bool:
+        """Whether the voxels are Hounsfield units. Where the scan does not say, its model does."""
+        return (self.scan.modality or self.spec.modality) == "CT"
+
+    @property
+    def box(self) -> tuple[slice, ...] | None:
+        """The bounding box of all labels together, or None if the mask is empty."""
+        axes = zip(*(organ.box for organ in self.organs if organ.box), strict=True)
+        return tuple(slice(min(part.start for part in axis), max(part.stop for part in axis)) for axis in axes) or None
+
+    def save(self, path: PathLike) -> None:
+        """The mask, with the scan's geometry, as .nii.gz, .nii, .nrrd or .mha."""
+        self._save_volume(self.mask[None], path)
+
+    def save_probabilities(self, path: PathLike) -> None:
+        """Each label's probability as float32, in the formats of `save`. Several labels make a fourth axis."""
+        if self.probabilities is None:
+            raise OutputError("this result kept no probabilities: ask for them with segment(..., probabilities=True)")
+        self._save_volume(self.probabilities, path)
+
+    def save_masked(self, path: PathLike) -> None:
+        """The scan inside the mask, in the formats of `save`. Outside it a CT is air, and anything else is 0."""
+        voxels, box = self.scan.voxels, self.box
+        holds_air = self.is_ct and np.can_cast(np.int16, voxels.dtype)
+        masked = np.full_like(voxels, AIR_HU if holds_air else 0)
+        if box:
+            np.copyto(masked[box], voxels[box], where=self.mask[box] > 0)
+        self._save_volume(masked[None], path)
+
+    def save_preview(self, path: PathLike) -> None:
+        """A .png of the axial, coronal and sagittal planes that hold the most of the mask."""
+        from runtime.writers.preview import write_preview
+
+        write_preview(self, path)
+
+    def to_simpleitk(self) -> "SimpleITK.Image":
+        """A copy of the mask, with the scan's geometry."""
+        import SimpleITK
+
+        image = SimpleITK.GetImageFromArray(self.mask)
+        image.SetSpacing(self.scan.spacing)
+        image.SetOrigin(self.scan.affine[:3, 3].tolist())
+        image.SetDirection((self.scan.affine[:3, :3] / self.scan.spacing).ravel().tolist())
+        return image
+
+    def _save_volume(self, channels: np.ndarray, path: PathLike) -> None:
+        from runtime.writers.volume import write_volume
+
+        write_volume(self.scan, channels, path)
