@@ -1,0 +1,134 @@
+"""Files on disk and members of a zip, behind one interface. Nothing is ever extracted."""
+
+import io
+import os
+import re
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
+
+from runtime.errors import ScanError
+from runtime.readers.guards import MAX_FILES, expansion_limit
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A file on disk."""
+
+    path: Path
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @property
+    def on_disk(self) -> Path:
+        return self.path
+
+    @property
+    def size(self) -> int:
+        return self.path.stat().st_size
+
+    @property
+    def name_pattern(self) -> tuple[Path, str]:
+        """What the files of one numbered run have in common."""
+        return self.path.parent, re.sub(r"\d+", "#", self.path.name.lower())
+
+    def open(self) -> IO[bytes]:
+        return self.path.open("rb")
+
+    def beside(self, name: str) -> "Entry | None":
+        path = self.path.parent / name
+        return Entry(path) if path.is_file() else None
+
+    def data_file(self, name: str) -> "Entry":
+        """The file that this header names. It may not point at files outside the header's own folder."""
+        relative = PurePosixPath(name.replace("\\", "/"))
+        if relative.is_absolute() or ".." in relative.parts or Path(name).drive:
+            raise ScanError(f"{self} names a data file outside its own folder: {name!r}")
+        if name.startswith("LIST") or re.search(r"%\d*d", name):
+            raise ScanError(f"{self} spreads its voxels over several data files: save it as one file")
+        if (entry := self.beside(str(relative))) is None:
+            raise ScanError(f"the data file {name!r} of {self} is missing")
+        return entry
+
+
+@dataclass(frozen=True)
+class Member(Entry):
+    """A file in a zip. Its path continues the zip's own."""
+
+    archive: zipfile.ZipFile = field(compare=False)
+    index: Mapping[Path, zipfile.ZipInfo] = field(compare=False, repr=False)
+
+    @property
+    def on_disk(self) -> Path:
+        return Path(str(self.archive.filename))
+
+    @property
+    def size(self) -> int:
+        return self.index[self.path].file_size
+
+    def open(self) -> IO[bytes]:
+        # Parsers make many tiny reads and short steps back, which a bare zip stream serves slowly.
+        stream: Any = self.archive.open(self.index[self.path])
+        return io.BufferedReader(stream)
+
+    def beside(self, name: str) -> Entry | None:
+        path = self.path.parent / name
+        return Member(path, self.archive, self.index) if path in self.index else None
+
+
+def folder_entries(folder: Path, *, nested: bool = True) -> list[Entry]:
+    """The regular files under a folder, without hidden ones. Links are followed, each folder once."""
+    entries: list[Entry] = []
+    pending, seen, count = [folder], {folder.resolve()}, 0
+    while pending:
+        parent = pending.pop()
+        with os.scandir(parent) as children:
+            for child in children:
+                count += 1
+                _check_count(count, folder)
+                if _is_clutter(child.name):
+                    continue
+                path = parent / child.name
+                if child.is_file():
+                    entries.append(Entry(path))
+                elif nested and child.is_dir() and (real := path.resolve()) not in seen:
+                    seen.add(real)
+                    pending.append(path)
+    return sorted(entries, key=str)
+
+
+@contextmanager
+def zip_entries(path: Path) -> Iterator[list[Entry]]:
+    """The members of a zip, readable while the block runs."""
+    if not zipfile.is_zipfile(path):
+        raise ScanError(f"{path} is cut short or damaged: the zip has no directory")
+    with zipfile.ZipFile(path) as archive:
+        members = archive.infolist()
+        _check_count(len(members), path)
+        expanded, limit = sum(member.file_size for member in members), expansion_limit(path.stat().st_size)
+        if expanded > limit:
+            raise ScanError(f"{path} expands to {expanded:,} bytes; the limit for a zip of its size is {limit:,}")
+        index: dict[Path, zipfile.ZipInfo] = {}
+        for member in members:
+            parts = [part for part in member.filename.replace("\\", "/").split("/") if part not in ("", ".", "..")]
+            if member.is_dir() or any(map(_is_clutter, parts)):
+                continue
+            # zipfile puts no bound on what one read of the other methods expands to.
+            if member.flag_bits & 1 or member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise ScanError(f"{path} is encrypted, or not compressed with deflate: unpack it first")
+            if index.setdefault(path.joinpath(*parts), member) is not member:
+                raise ScanError(f"{path} holds several files named {member.filename!r}")
+        yield [Member(name, archive, index) for name in sorted(index)]
+
+
+def _is_clutter(name: str) -> bool:
+    return name.startswith(".") or name == "__MACOSX"
+
+
+def _check_count(count: int, container: Path) -> None:
+    if count > MAX_FILES:
+        raise ScanError(f"{container} holds more than {MAX_FILES:,} files, which is the limit for one scan")

@@ -1,0 +1,85 @@
+"""Finds the scan that a path means, and hands it to its format's reader."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+
+from runtime.errors import ScanError
+from runtime.readers.entries import Entry, Member, folder_entries, zip_entries
+from runtime.readers.formats import Format, identify, is_image_of_pair
+from runtime.readers.guards import refusing
+from runtime.scan import Scan
+
+_VOLUME_READERS = {Format.NIFTI: "nifti", Format.NRRD: "nrrd", Format.METAIMAGE: "metaimage"}
+_FORMATS = "DICOM, NIfTI (.nii, .nii.gz), Analyze (.hdr), NRRD (.nrrd, .nhdr), MetaImage (.mha, .mhd) and PNG stacks"
+
+
+@dataclass(frozen=True)
+class Options:
+    series: str | None
+    spacing: Sequence[float] | None
+
+    def check(self, kind: Format | None, name: object) -> None:
+        if self.series is not None and kind is not Format.DICOM:
+            raise ScanError(f"series chooses among DICOM volumes, and does not apply to {name}")
+        if self.spacing is not None and kind is not Format.PNG:
+            raise ScanError(f"spacing is for PNG stacks, and does not apply to {name}")
+
+
+def read_path(path: Path, options: Options) -> Scan:
+    if path.is_dir():
+        return _read_collection(folder_entries(path), path, options)
+    if not path.is_file():
+        raise ScanError(f"{path} is not a regular file or a folder" if path.exists() else f"{path} does not exist")
+    entry = Entry(path)
+    if entry.size == 0:
+        raise ScanError(f"{path} is empty")
+    return _read_file(entry, identify(entry), options)
+
+
+def _read_file(entry: Entry, kind: Format | None, options: Options) -> Scan:
+    if kind is None:
+        raise ScanError(f"{entry} is not a scan in a known format; those are {_FORMATS}")
+    if kind is Format.PNG:
+        raise ScanError(f"{entry} is one 2D picture: give the folder of PNG slices, and their spacing")
+    if kind is Format.ZIP:
+        if isinstance(entry, Member):
+            raise ScanError(f"{entry} is a zip within a zip: unpack the outer one first")
+        with zip_entries(entry.path) as members:
+            return _read_collection(members, entry.path, options)
+    options.check(kind, entry)
+    if kind is Format.DICOM:
+        from runtime.readers.dicom import read_file
+
+        return read_file(entry, options.series)
+    with refusing(entry):
+        return import_module(f"runtime.readers.{_VOLUME_READERS[kind]}").read(entry)
+
+
+def _read_collection(entries: list[Entry], name: Path, options: Options) -> Scan:
+    """DICOM comes first, then a lone volume file, then PNG: the later ones are often derived from the earlier."""
+    found: dict[Format | None, list[Entry]] = defaultdict(list)
+    for entry in entries:
+        with refusing(entry):
+            found[identify(entry)].append(entry)
+    whole = [(entry, kind) for kind in _VOLUME_READERS for entry in found[kind] if not is_image_of_pair(entry)]
+    whole = whole or [(entry, Format.ZIP) for entry in found[Format.ZIP]]
+
+    if found[Format.PNG] and (options.spacing is not None or not (found[Format.DICOM] or whole)):
+        from runtime.readers import png
+
+        options.check(Format.PNG, name)
+        return png.read(found[Format.PNG], options.spacing, name)
+    if found[Format.DICOM]:
+        from runtime.readers.dicom import read_files
+
+        options.check(Format.DICOM, name)
+        return read_files(found[Format.DICOM], found[None], name, options.series)
+    if not whole:
+        raise ScanError(f"{name} holds no scan; the known formats are {_FORMATS}")
+    if len(whole) > 1:
+        listed = ", ".join(str(entry.path.relative_to(name)) for entry, _ in whole[:10])
+        raise ScanError(f"{name} holds {len(whole)} scans, so name one of them: {listed}{', ...' * (len(whole) > 10)}")
+    return _read_file(*whole[0], options)

@@ -1,0 +1,56 @@
+"""Stored numbers to physical values, in the smallest type that holds them."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from runtime.errors import ScanError
+from runtime.scan import Scan
+
+AIR_HU = -1000
+_FAT_HU = -50
+_INT16 = np.iinfo(np.int16)
+
+
+def rescaled_volume(shape: tuple[int, int, int], planes: Iterable[tuple[int, np.ndarray, float, float]]) -> np.ndarray:
+    """Stack (z, stored, slope, intercept) as int16, or as float32 once any plane needs it."""
+    volume: np.ndarray = np.zeros(shape, np.int16)
+    filled: list[int] = []
+    for z, stored, slope, intercept in planes:
+        if volume.dtype == np.int16 and not _fits_int16(stored, slope, intercept):
+            narrow, volume = volume, np.zeros(shape, np.float32)
+            for earlier in filled:
+                volume[earlier] = narrow[earlier]
+            del narrow
+        if volume.dtype == np.int16 and slope == 1:
+            # A sum that fits is exact in 16 bits even where its terms wrap around.
+            terms = stored.view(np.int16) if stored.itemsize == 2 else stored.astype(np.int16)
+            np.add(terms, np.int64(intercept).astype(np.int16), out=volume[z])
+        else:
+            volume[z] = stored * np.float64(slope) + intercept
+        filled.append(z)
+    return volume
+
+
+def _fits_int16(stored: np.ndarray, slope: float, intercept: float) -> bool:
+    if stored.dtype.kind == "f" or slope % 1 or intercept % 1:
+        return False
+    return all(_INT16.min <= int(end) * slope + intercept <= _INT16.max for end in (stored.min(), stored.max()))
+
+
+def with_finite_values(scan: Scan) -> Scan:
+    """Overwrite NaN and infinities, which mark what lay outside the field of view, with background."""
+    if scan.voxels.dtype.kind != "f":
+        return scan
+    affected = [plane for plane in scan.voxels if not np.isfinite(plane).all()]
+    if not affected:
+        return scan
+    lowest = min(float(plane.min(where=np.isfinite(plane), initial=np.inf)) for plane in scan.voxels)
+    if lowest == np.inf:
+        raise ScanError("the scan holds no values: every voxel is NaN or infinite")
+    # Only CT goes as low as fat, and its background is air even where all the air was masked out.
+    background = min(lowest, AIR_HU) if lowest < _FAT_HU or scan.modality == "CT" else min(lowest, 0)
+    for plane in affected:
+        plane[~np.isfinite(plane)] = background
+    return replace(scan, warnings=(*scan.warnings, f"voxels that were NaN or infinite were set to {background:g}"))
