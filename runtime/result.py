@@ -1,7 +1,7 @@
 """A finished segmentation, and the ways to save it."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -76,6 +76,36 @@ class Result:
         if box:
             np.copyto(masked[box], voxels[box], where=self.mask[box] > 0)
         self._save_volume(masked[None], path)
+
+    def save_dicom_seg(self, path: PathLike) -> None:
+        """A DICOM Segmentation in the source's study. The scan must have been read from DICOM."""
+        from runtime.writers.dicom_seg import write_dicom_seg
+
+        write_dicom_seg(self, path)
+
+    def save_rtstruct(self, path: PathLike) -> None:
+        """An RT Structure Set in the source's study. The scan must have been read from DICOM."""
+        from runtime.writers.rtstruct import write_rtstruct
+
+        write_rtstruct(self, path)
+
+    def save_mesh(self, path: PathLike) -> None:
+        """A .stl of the closed, smoothed surface of all labels together, in LPS millimetres."""
+        from runtime.writers.mesh import write_mesh
+
+        write_mesh(self, path)
+
+    def report(self) -> dict[str, Any]:
+        """Measurements, warnings, the model, the backend and timings, with nothing that identifies the patient."""
+        from runtime.writers.report import build_report
+
+        return build_report(self)
+
+    def save_report(self, path: PathLike) -> None:
+        """`report()` as a .json."""
+        from runtime.writers.report import write_report
+
+        write_report(self, path)
 
     def save_preview(self, path: PathLike) -> None:
         """A .png of the axial, coronal and sagittal planes that hold the most of the mask."""

@@ -29,9 +29,9 @@ def check_outputs(scan: Scan, outputs: Mapping[str, PathLike]) -> None:
         if kind in ENDINGS:
             ending_of(path, ENDINGS[kind])
         elif kind in DICOM_KINDS:
-            from runtime.writers.dicom_source import check_source
+            from runtime.writers.dicom_source import source_header
 
-            check_source(scan)
+            source_header(scan)
         else:
             raise OutputError(f"unknown output {kind!r}; choose from {', '.join([*ENDINGS, *DICOM_KINDS])}")
         other = taken.setdefault(path.parent.resolve() / path.name, kind)

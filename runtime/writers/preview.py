@@ -109,13 +109,14 @@ def _cut_plane(result: Result, view: View) -> Plane:
 
 
 def _window(result: Result, planes: list[Plane]) -> tuple[float, float]:
-    if result.is_ct:
-        inside = np.concatenate([plane.voxels[plane.mask > 0] for plane in planes])
-        if "brain" in result.spec.labels:
-            return BRAIN_WINDOW
-        return BONE_WINDOW if np.count_nonzero(inside > BONE_HU) > inside.size / 10 else SOFT_TISSUE_WINDOW
     values = np.concatenate([plane.voxels[np.isfinite(plane.voxels)] for plane in planes])
     low, high = np.percentile(values, (0.5, 99.5)).tolist() if values.size else (0, 0)
+    if result.is_ct:
+        inside = np.concatenate([plane.voxels[plane.mask > 0] for plane in planes])
+        bony = np.count_nonzero(inside > BONE_HU) > inside.size / 10
+        black, high = BRAIN_WINDOW if "brain" in result.spec.labels else BONE_WINDOW if bony else SOFT_TISSUE_WINDOW
+        # A CT that was clipped to a narrower window would show its air as grey.
+        low = max(low, black) if low < (black + high) / 2 else black
     return low, high if high > low else low + max(abs(low), 1)
 
 

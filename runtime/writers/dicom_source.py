@@ -1,0 +1,71 @@
+"""The source slices that a DICOM output refers to, and the mask as it lies on them."""
+
+from typing import NamedTuple
+
+import numpy as np
+from pydicom import Dataset
+from pydicom.charset import convert_encodings, decode_bytes
+from pydicom.multival import MultiValue
+from pydicom.valuerep import PN_DELIMS, TEXT_VR_DELIMS
+
+from runtime.clean_up import Organ
+from runtime.errors import OutputError
+from runtime.headers import DicomFrame, DicomHeader
+from runtime.result import Result
+from runtime.scan import Scan
+
+NEEDED_UIDS = ("StudyInstanceUID", "SeriesInstanceUID", "SOPClassUID", "SOPInstanceUID")
+
+
+class Section(NamedTuple):
+    """An organ on one source frame. `inside[0, 0]` is the frame's pixel at `row` and `column`."""
+
+    frame: DicomFrame
+    inside: np.ndarray
+    row: int
+    column: int
+
+
+def source_text(instance: Dataset, keyword: str) -> str:
+    """A tag as it is stored, or "". Unlike pydicom's own look-up, this never prints a value that breaks the rules."""
+    element = instance.get_item(keyword)
+    value = element.value if element is not None else None
+    if isinstance(value, bytes):
+        encodings = convert_encodings(instance.get("SpecificCharacterSet"))
+        return decode_bytes(value, encodings, TEXT_VR_DELIMS | PN_DELIMS).rstrip("\0 ")
+    if isinstance(value, MultiValue):
+        return "\\".join(map(str, value))
+    return "" if value is None else str(value)
+
+
+def source_header(scan: Scan) -> DicomHeader:
+    """The scan's header, if an output can refer to each of its frames."""
+    if not isinstance(scan.header, DicomHeader):
+        raise OutputError("DICOM SEG and RTSTRUCT refer to source slices, and this scan was not read from DICOM")
+    frames = scan.header.frames
+    for keyword in NEEDED_UIDS:
+        if not all(source_text(frame.instance, keyword) for frame in frames):
+            raise OutputError(f"DICOM SEG and RTSTRUCT refer to source slices by UID, and these have no {keyword}")
+    if len({(source_text(frame.instance, "SOPInstanceUID"), frame.number) for frame in frames}) < len(frames):
+        raise OutputError("DICOM SEG and RTSTRUCT refer to source slices by UID, and these share a SOPInstanceUID")
+    return scan.header
+
+
+def sections(result: Result, frames: tuple[DicomFrame, ...], organ: Organ) -> list[Section]:
+    """The organ on each frame that it crosses. A frame of an uneven series takes the mask's nearest slice."""
+    if organ.box is None:
+        return []
+    slices, rows, columns = organ.box
+    height, width = result.mask.shape[1:]
+    to_index = np.linalg.inv(result.scan.affine)[:3]
+    found = []
+    for frame in frames:
+        x, y, z = np.rint(to_index @ (*frame.position, 1)).astype(int).tolist()
+        z = min(max(z, 0), len(result.mask) - 1)
+        if slices.start <= z < slices.stop:
+            top, bottom = np.clip((rows.start, rows.stop), y, y + height).tolist()
+            left, right = np.clip((columns.start, columns.stop), x, x + width).tolist()
+            inside = result.mask[z, top:bottom, left:right] == organ.value
+            if inside.any():
+                found.append(Section(frame, inside, top - y, left - x))
+    return found

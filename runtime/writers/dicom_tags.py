@@ -1,0 +1,118 @@
+"""The tags that a SEG and an RTSTRUCT share: the source's patient and study, a new series, and references."""
+
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Any
+
+from pydicom import DataElement, Dataset, FileMetaDataset, config
+from pydicom.datadict import dictionary_VR
+from pydicom.uid import UID, generate_uid
+
+from runtime.files import PathLike, atomic_output
+from runtime.headers import DicomFrame
+from runtime.result import Result
+from runtime.writers import software
+from runtime.writers.dicom_source import source_text
+from runtime.writers.labels import Code
+
+# The standard wants these present even where an anonymiser has removed them.
+ALWAYS_COPIED = (
+    *("PatientName", "PatientID", "PatientBirthDate", "PatientSex", "PositionReferenceIndicator"),
+    *("StudyInstanceUID", "StudyDate", "StudyTime", "StudyID", "AccessionNumber", "ReferringPhysicianName"),
+)
+COPIED_IF_SET = ("IssuerOfPatientID", "StudyDescription", "PatientAge", "PatientSize", "PatientWeight")
+ANONYMISATION = ("PatientIdentityRemoved", "DeidentificationMethod")
+ARTIFICIAL_INTELLIGENCE = Code("123110", "DCM", "Artificial Intelligence")
+LONG_STRING_BYTES = 64
+
+
+def tags(**values: Any) -> Dataset:
+    """A dataset by keywords. Values are not validated: what a source got wrong must stay so, to match it."""
+    dataset = Dataset()
+    for keyword, value in values.items():
+        dataset.add(DataElement(keyword, dictionary_VR(keyword), value, validation_mode=config.IGNORE))
+    return dataset
+
+
+def long_string(text: str) -> str:
+    """A model's own text, cut to what DICOM's LO holds."""
+    allowed = "".join(letter if letter.isprintable() and letter != "\\" else " " for letter in text)
+    return allowed.encode()[:LONG_STRING_BYTES].decode(errors="ignore").strip() or "unnamed"
+
+
+def decimals(values: Iterable[float]) -> list[str]:
+    """Numbers within the 16 characters of DICOM's DS."""
+    return [f"{value:.10g}" for value in values]
+
+
+def coded(code: Code) -> list[Dataset]:
+    return [tags(CodeValue=code.value, CodingSchemeDesignator=code.scheme, CodeMeaning=code.meaning)]
+
+
+def algorithm_name(result: Result) -> str:
+    return long_string(f"{software.NAME} {result.spec.name}")
+
+
+def algorithm(result: Result) -> list[Dataset]:
+    return [
+        tags(
+            AlgorithmFamilyCodeSequence=coded(ARTIFICIAL_INTELLIGENCE),
+            AlgorithmName=algorithm_name(result),
+            AlgorithmVersion=software.VERSION,
+            AlgorithmParameters=f"model sha256 {result.model_sha256}",
+        )
+    ]
+
+
+def instance_reference(instance: Dataset) -> Dataset:
+    return tags(
+        ReferencedSOPClassUID=source_text(instance, "SOPClassUID"),
+        ReferencedSOPInstanceUID=source_text(instance, "SOPInstanceUID"),
+    )
+
+
+def frame_reference(frame: DicomFrame) -> Dataset:
+    reference = instance_reference(frame.instance)
+    if frame.number is not None:
+        reference.ReferencedFrameNumber = frame.number
+    return reference
+
+
+def new_instance(
+    result: Result, frames: tuple[DicomFrame, ...], sop_class: UID, modality: str, series_number: int
+) -> Dataset:
+    """The one instance of a new series in the source's study."""
+    source, now = frames[0].instance, datetime.now()
+    series = source_text(source, "SeriesInstanceUID")
+    # Where an anonymiser removed it, every output of this series gets the same stand-in.
+    frame_of_reference = source_text(source, "FrameOfReferenceUID") or generate_uid(entropy_srcs=[series])
+    optional = COPIED_IF_SET + ANONYMISATION * all(source_text(source, keyword) for keyword in ANONYMISATION)
+    instances = {id(frame.instance): frame.instance for frame in frames}.values()
+    return tags(
+        **{keyword: source_text(source, keyword) for keyword in ALWAYS_COPIED},
+        **{keyword: text for keyword in optional if (text := source_text(source, keyword))},
+        SpecificCharacterSet="ISO_IR 192",
+        SOPClassUID=sop_class,
+        SOPInstanceUID=generate_uid(None),
+        InstanceNumber=1,
+        InstanceCreationDate=f"{now:%Y%m%d}",
+        InstanceCreationTime=f"{now:%H%M%S}",
+        Modality=modality,
+        SeriesInstanceUID=generate_uid(None),
+        SeriesNumber=series_number,
+        SeriesDescription=algorithm_name(result),
+        FrameOfReferenceUID=frame_of_reference,
+        Manufacturer=software.NAME,
+        ManufacturerModelName=software.NAME,
+        DeviceSerialNumber="none",
+        SoftwareVersions=software.VERSION,
+        ReferencedSeriesSequence=[
+            tags(SeriesInstanceUID=series, ReferencedInstanceSequence=list(map(instance_reference, instances)))
+        ],
+    )
+
+
+def save_instance(result: Result, dataset: Dataset, syntax: UID, path: PathLike) -> None:
+    dataset.file_meta = FileMetaDataset(tags(TransferSyntaxUID=syntax))
+    with atomic_output(path, result.scan.files) as partial:
+        dataset.save_as(partial, enforce_file_format=True)
