@@ -9,15 +9,17 @@ from skimage.color import rgb2lab
 from runtime.clean_up import Organ
 from runtime.files import PathLike
 from runtime.headers import DicomFrame, DicomHeader
+from runtime.readers.guards import quietly
 from runtime.result import Result
 from runtime.scan import Scan
-from runtime.writers.dicom_source import Section, sections, source_header, source_text
+from runtime.writers.dicom_source import Section, sections, source_header
 from runtime.writers.dicom_tags import (
     algorithm,
     algorithm_name,
     coded,
     decimals,
     frame_reference,
+    instance_reference,
     long_string,
     new_instance,
     save_instance,
@@ -31,6 +33,7 @@ SOURCE_IMAGE = Code("121322", "DCM", "Source image for image processing operatio
 LOSSY_DETAILS = ("LossyImageCompressionRatio", "LossyImageCompressionMethod")
 
 
+@quietly()
 def write_dicom_seg(result: Result, path: PathLike) -> None:
     header = source_header(result.scan)
     frames = header.frames
@@ -50,6 +53,7 @@ def write_dicom_seg(result: Result, path: PathLike) -> None:
             ContentDescription=algorithm_name(result),
             ContentCreatorName="",
             SegmentationType="BINARY",
+            ReferencedSeriesSequence=[_source_series(frames)],
             SegmentsOverlap="NO",
             SegmentSequence=[_segment(result, organ) for organ in result.organs],
             SharedFunctionalGroupsSequence=[_shared_groups(result.scan, header)],
@@ -67,6 +71,14 @@ def write_dicom_seg(result: Result, path: PathLike) -> None:
     )
     dataset.add_new("PixelData", "OB", _packed_bits([section for _, section in parts], height, width))
     save_instance(result, dataset, ExplicitVRLittleEndian, path)
+
+
+def _source_series(frames: tuple[DicomFrame, ...]) -> Dataset:
+    instances = {frame.instance.SOPInstanceUID: frame.instance for frame in frames}.values()
+    return tags(
+        SeriesInstanceUID=frames[0].instance.SeriesInstanceUID,
+        ReferencedInstanceSequence=list(map(instance_reference, instances)),
+    )
 
 
 def _segment(result: Result, organ: Organ) -> Dataset:
@@ -102,8 +114,8 @@ def _dimensions() -> Dataset:
 def _lossy_compression(frames: tuple[DicomFrame, ...]) -> Dataset:
     """What is derived from lossy images must say so."""
     for frame in frames:
-        if source_text(frame.instance, "LossyImageCompression") == "01":
-            details = {keyword: text for keyword in LOSSY_DETAILS if (text := source_text(frame.instance, keyword))}
+        if frame.instance.get("LossyImageCompression") == "01":
+            details = {keyword: text for keyword in LOSSY_DETAILS if (text := frame.instance.get(keyword))}
             return tags(LossyImageCompression="01", **details)
     return tags(LossyImageCompression="00")
 

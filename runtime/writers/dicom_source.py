@@ -3,14 +3,11 @@
 from typing import NamedTuple
 
 import numpy as np
-from pydicom import Dataset
-from pydicom.charset import convert_encodings, decode_bytes
-from pydicom.multival import MultiValue
-from pydicom.valuerep import PN_DELIMS, TEXT_VR_DELIMS
 
 from runtime.clean_up import Organ
 from runtime.errors import OutputError
 from runtime.headers import DicomFrame, DicomHeader
+from runtime.readers.guards import quietly
 from runtime.result import Result
 from runtime.scan import Scan
 
@@ -26,27 +23,16 @@ class Section(NamedTuple):
     column: int
 
 
-def source_text(instance: Dataset, keyword: str) -> str:
-    """A tag as it is stored, or "". Unlike pydicom's own look-up, this never prints a value that breaks the rules."""
-    element = instance.get_item(keyword)
-    value = element.value if element is not None else None
-    if isinstance(value, bytes):
-        encodings = convert_encodings(instance.get("SpecificCharacterSet"))
-        return decode_bytes(value, encodings, TEXT_VR_DELIMS | PN_DELIMS).rstrip("\0 ")
-    if isinstance(value, MultiValue):
-        return "\\".join(map(str, value))
-    return "" if value is None else str(value)
-
-
+@quietly()
 def source_header(scan: Scan) -> DicomHeader:
     """The scan's header, if an output can refer to each of its frames."""
     if not isinstance(scan.header, DicomHeader):
         raise OutputError("DICOM SEG and RTSTRUCT refer to source slices, and this scan was not read from DICOM")
     frames = scan.header.frames
     for keyword in NEEDED_UIDS:
-        if not all(source_text(frame.instance, keyword) for frame in frames):
+        if not all(frame.instance.get(keyword) for frame in frames):
             raise OutputError(f"DICOM SEG and RTSTRUCT refer to source slices by UID, and these have no {keyword}")
-    if len({(source_text(frame.instance, "SOPInstanceUID"), frame.number) for frame in frames}) < len(frames):
+    if len({(frame.instance.SOPInstanceUID, frame.number) for frame in frames}) < len(frames):
         raise OutputError("DICOM SEG and RTSTRUCT refer to source slices by UID, and these share a SOPInstanceUID")
     return scan.header
 

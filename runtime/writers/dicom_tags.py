@@ -12,7 +12,6 @@ from runtime.files import PathLike, atomic_output
 from runtime.headers import DicomFrame
 from runtime.result import Result
 from runtime.writers import software
-from runtime.writers.dicom_source import source_text
 from runtime.writers.labels import Code
 
 # The standard wants these present even where an anonymiser has removed them.
@@ -20,7 +19,7 @@ ALWAYS_COPIED = (
     *("PatientName", "PatientID", "PatientBirthDate", "PatientSex", "PositionReferenceIndicator"),
     *("StudyInstanceUID", "StudyDate", "StudyTime", "StudyID", "AccessionNumber", "ReferringPhysicianName"),
 )
-COPIED_IF_SET = ("IssuerOfPatientID", "StudyDescription", "PatientAge", "PatientSize", "PatientWeight")
+COPIED_IF_SET = ("IssuerOfPatientID", "StudyDescription", "PatientAge")
 ANONYMISATION = ("PatientIdentityRemoved", "DeidentificationMethod")
 ARTIFICIAL_INTELLIGENCE = Code("123110", "DCM", "Artificial Intelligence")
 LONG_STRING_BYTES = 64
@@ -66,8 +65,8 @@ def algorithm(result: Result) -> list[Dataset]:
 
 def instance_reference(instance: Dataset) -> Dataset:
     return tags(
-        ReferencedSOPClassUID=source_text(instance, "SOPClassUID"),
-        ReferencedSOPInstanceUID=source_text(instance, "SOPInstanceUID"),
+        ReferencedSOPClassUID=instance.SOPClassUID,
+        ReferencedSOPInstanceUID=instance.SOPInstanceUID,
     )
 
 
@@ -83,14 +82,12 @@ def new_instance(
 ) -> Dataset:
     """The one instance of a new series in the source's study."""
     source, now = frames[0].instance, datetime.now()
-    series = source_text(source, "SeriesInstanceUID")
     # Where an anonymiser removed it, every output of this series gets the same stand-in.
-    frame_of_reference = source_text(source, "FrameOfReferenceUID") or generate_uid(entropy_srcs=[series])
-    optional = COPIED_IF_SET + ANONYMISATION * all(source_text(source, keyword) for keyword in ANONYMISATION)
-    instances = {id(frame.instance): frame.instance for frame in frames}.values()
+    frame_of_reference = source.get("FrameOfReferenceUID") or generate_uid(entropy_srcs=[source.SeriesInstanceUID])
+    optional = COPIED_IF_SET + ANONYMISATION * all(source.get(keyword) for keyword in ANONYMISATION)
     return tags(
-        **{keyword: source_text(source, keyword) for keyword in ALWAYS_COPIED},
-        **{keyword: text for keyword in optional if (text := source_text(source, keyword))},
+        **{keyword: source.get(keyword) for keyword in ALWAYS_COPIED},
+        **{keyword: text for keyword in optional if (text := source.get(keyword))},
         SpecificCharacterSet="ISO_IR 192",
         SOPClassUID=sop_class,
         SOPInstanceUID=generate_uid(None),
@@ -106,9 +103,6 @@ def new_instance(
         ManufacturerModelName=software.NAME,
         DeviceSerialNumber="none",
         SoftwareVersions=software.VERSION,
-        ReferencedSeriesSequence=[
-            tags(SeriesInstanceUID=series, ReferencedInstanceSequence=list(map(instance_reference, instances)))
-        ],
     )
 
 

@@ -14,7 +14,7 @@ from runtime.writers import ENDINGS, ending_of
 STL_HEADER = b"slabseg surface in mm. SPACE=LPS"
 STL_TRIANGLE = np.dtype([("normal", "<f4", 3), ("corners", "<f4", (3, 3)), ("attributes", "<u2")])
 # Taubin's pairs of steps, in and then slightly further out, smooth without shrinking.
-SMOOTHING_STEPS = (0.5, -0.53) * 15
+SMOOTHING_STEPS = (0.63, -0.65) * 15
 # In voxels. Under a half, so that thin walls and specks never collapse.
 MAX_SHIFT = 0.4
 

@@ -9,10 +9,11 @@ from pydicom.uid import ImplicitVRLittleEndian, RTStructureSetStorage
 from runtime.clean_up import Organ
 from runtime.files import PathLike
 from runtime.headers import DicomFrame
+from runtime.readers.guards import quietly
 from runtime.result import Result
 from runtime.writers import software
 from runtime.writers.contours import trace_contours
-from runtime.writers.dicom_source import Section, sections, source_header, source_text
+from runtime.writers.dicom_source import Section, sections, source_header
 from runtime.writers.dicom_tags import (
     algorithm,
     algorithm_name,
@@ -30,6 +31,7 @@ SERIES_NUMBER = 9002
 DETACHED_STUDY = "1.2.840.10008.3.1.2.3.1"
 
 
+@quietly()
 def write_rtstruct(result: Result, path: PathLike) -> None:
     frames = source_header(result.scan).frames
     dataset = new_instance(result, frames, RTStructureSetStorage, "RTSTRUCT", SERIES_NUMBER)
@@ -54,12 +56,12 @@ def write_rtstruct(result: Result, path: PathLike) -> None:
 def _source_images(frames: tuple[DicomFrame, ...], frame_of_reference: str) -> Dataset:
     source = frames[0].instance
     series = tags(
-        SeriesInstanceUID=source_text(source, "SeriesInstanceUID"),
+        SeriesInstanceUID=source.SeriesInstanceUID,
         ContourImageSequence=list(map(frame_reference, frames)),
     )
     study = tags(
         ReferencedSOPClassUID=DETACHED_STUDY,
-        ReferencedSOPInstanceUID=source_text(source, "StudyInstanceUID"),
+        ReferencedSOPInstanceUID=source.StudyInstanceUID,
         RTReferencedSeriesSequence=[series],
     )
     return tags(FrameOfReferenceUID=frame_of_reference, RTReferencedStudySequence=[study])
