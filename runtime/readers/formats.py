@@ -1,10 +1,12 @@
 """Which format a file is in, told without importing any format's library."""
 
 import re
+from collections import defaultdict
 from enum import Enum
 
 from runtime.errors import ScanError
 from runtime.readers.entries import Entry
+from runtime.readers.guards import refusing
 
 DICOM_MARK, DICOM_PREAMBLE_BYTES = b"DICM", 128
 
@@ -42,6 +44,14 @@ def identify(entry: Entry) -> Format | None:
         if name.endswith(endings):
             return kind
     return Format.DICOM if _BARE_DICOM.match(head) and not name.endswith(".raw") else None
+
+
+def by_format(entries: list[Entry]) -> defaultdict[Format | None, list[Entry]]:
+    found = defaultdict(list)
+    for entry in entries:
+        with refusing(entry):
+            found[identify(entry)].append(entry)
+    return found
 
 
 def is_image_of_pair(entry: Entry) -> bool:

@@ -1,6 +1,5 @@
 """Finds the scan that a path means, and hands it to its format's reader."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module
@@ -8,7 +7,7 @@ from pathlib import Path
 
 from runtime.errors import ScanError
 from runtime.readers.entries import Entry, Member, folder_entries, zip_entries
-from runtime.readers.formats import Format, identify, is_image_of_pair
+from runtime.readers.formats import Format, by_format, identify, is_image_of_pair
 from runtime.readers.guards import refusing
 from runtime.scan import Scan
 
@@ -60,10 +59,7 @@ def _read_file(entry: Entry, kind: Format | None, options: Options) -> Scan:
 
 def _read_collection(entries: list[Entry], name: Path, options: Options) -> Scan:
     """DICOM comes first, then a lone volume file, then PNG: the later ones are often derived from the earlier."""
-    found: dict[Format | None, list[Entry]] = defaultdict(list)
-    for entry in entries:
-        with refusing(entry):
-            found[identify(entry)].append(entry)
+    found = by_format(entries)
     whole = [(entry, kind) for kind in _VOLUME_READERS for entry in found[kind] if not is_image_of_pair(entry)]
     whole = whole or [(entry, Format.ZIP) for entry in found[Format.ZIP]]
 

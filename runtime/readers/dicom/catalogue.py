@@ -1,0 +1,176 @@
+"""The volumes among a set of instances, and the choice of one of them."""
+
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from pydicom import Dataset
+
+from runtime.errors import ScanError
+from runtime.readers.dicom.frames import Frame, NotASliceError, frames_of
+from runtime.readers.dicom.instances import Instance
+from runtime.readers.dicom.stacks import Stack, grouped, stacks_of
+from runtime.readers.dicom.tags import text
+from runtime.readers.entries import Entry
+
+_SERIES_TAGS = ("SeriesInstanceUID", "SeriesNumber", "Modality", "PatientID")
+_STAND_INS_FOR_BLANK_UID = ("StudyInstanceUID", "FrameOfReferenceUID", "SeriesDescription")
+_SCOUT_NAME = re.compile(r"locali[sz]er|scout|topogram|survey|surview", re.IGNORECASE)
+_MOST_SCOUT_SLICES = 20
+
+
+@dataclass(frozen=True, eq=False)
+class Volume:
+    key: str
+    stack: Stack
+
+    @property
+    def tags(self) -> Dataset:
+        return self.stack.frames[0].instance.tags
+
+    @property
+    def is_scout(self) -> bool:
+        """MR scouts are small stacks that often carry no LOCALIZER mark."""
+        is_small = len(self.stack.frames) <= _MOST_SCOUT_SLICES
+        return is_small and bool(_SCOUT_NAME.search(text(self.tags, "SeriesDescription")))
+
+    def describe(self, patient: str) -> str:
+        rows, columns = self.stack.frames[0].shape
+        number, description = text(self.tags, "SeriesNumber"), str(self.tags.get("SeriesDescription") or "")
+        parts = (
+            patient,
+            number and f"series {number}",
+            text(self.tags, "Modality"),
+            description and repr(description[:64]),
+            f"{len(self.stack.frames)} slices of {columns}x{rows}",
+            *self.stack.phase,
+            self.stack.problem and "unreadable",
+        )
+        return "".join(filter(str.isprintable, f"{self.key} ({', '.join(filter(None, parts))})"))
+
+
+@dataclass(frozen=True)
+class _Fault:
+    """A file that may have been a slice. It stops only the volumes that it could belong to."""
+
+    message: str
+    series_uid: str
+    entry: Entry | None
+
+    def may_belong_to(self, volume: Volume) -> bool:
+        if self.series_uid:  # It may be cut short itself.
+            return text(volume.tags, "SeriesInstanceUID").startswith(self.series_uid)
+        return self.entry is None or self.entry.path.parent in {entry.path.parent for entry in _entries(volume)}
+
+
+@dataclass
+class Catalogue:
+    """Add the instances, then `choose`."""
+
+    name: object
+    instances: list[Instance] = field(default_factory=list)
+    _frames: list[Frame] = field(default_factory=list)
+    _faults: list[_Fault] = field(default_factory=list)
+    _set_aside: Counter[str] = field(default_factory=Counter)
+
+    def add(self, parse: Callable[[], Instance | None], entry: Entry | None = None) -> None:
+        instance = None
+        try:
+            if (instance := parse()) is None:
+                return
+            self.instances.append(instance)
+            self._frames += frames_of(instance)
+        except NotASliceError as kind:
+            self._set_aside[str(kind)] += 1
+        except ScanError as error:
+            self._faults.append(_Fault(str(error), text(instance.tags, "SeriesInstanceUID") if instance else "", entry))
+
+    def choose(self, series: str | None, named: Instance | None, others: list[Entry]) -> tuple[Stack, list[str]]:
+        """The stack meant, and warnings. `named` is a file that the user named; `others` are not DICOM."""
+        everything = self._volumes()
+        volumes = everything if named is None else _around(named, everything)
+        if not volumes:
+            raise ScanError(self._faults[0].message if self._faults else self._why_no_volume())
+        if series is None:
+            meant = [volume for volume in volumes if not volume.is_scout] or volumes
+            if named is not None:
+                meant = [volume for volume in volumes if named.source in _entries(volume)] or meant
+        else:
+            meant = _matching(series, volumes)
+        if not meant:
+            raise ScanError(f"no volume in {self.name} matches the series {series!r}; choose from: {_list(volumes)}")
+        if len(meant) > 1:
+            raise ScanError(f"{self.name} holds {len(meant)} volumes; choose one as the series: {_list(meant)}")
+        self._check_complete(meant[0], others)
+        return meant[0].stack, self._warnings()
+
+    def _volumes(self) -> list[Volume]:
+        volumes = []
+        identities = {instance: _series_identity(instance.tags) for instance in self.instances}
+        for identity, frames in grouped(self._frames, lambda frame: identities[frame.instance]).items():
+            try:
+                stacks = list(stacks_of(frames))
+            except ScanError as error:
+                stacks = [Stack(frames, problem=str(error))]
+            duplicates = len(frames) - sum(len(stack.frames) for stack in stacks)
+            deep = [stack for stack in stacks if len(stack.frames) > 1]
+            are_skew = not deep and len({frame.orientation for frame in frames}) > 1
+            lone = "a picture that is not parallel to the others" if are_skew else "a single 2D slice"
+            self._set_aside += Counter({"a duplicate": duplicates, lone: len(stacks) - len(deep)})
+            key = hashlib.sha256(identity.encode(errors="replace")).hexdigest()[:6]
+            volumes += [Volume(f"{key}-{n}" if len(deep) > 1 else key, stack) for n, stack in enumerate(deep, 1)]
+        return sorted(volumes, key=lambda volume: (text(volume.tags, "SeriesNumber").zfill(12), volume.key[:6]))
+
+    def _check_complete(self, volume: Volume, others: list[Entry]) -> None:
+        for fault in self._faults:
+            if fault.may_belong_to(volume):
+                raise ScanError(fault.message)
+        if volume.stack.problem:
+            raise ScanError(f"the series {volume.key} of {self.name} cannot be read: {volume.stack.problem}")
+        # An interrupted copy leaves a file that is empty or all zeros, which only its name shows to be a slice.
+        patterns = {entry.name_pattern for entry in _entries(volume)}
+        for entry in others:
+            if entry.name_pattern in patterns:
+                raise ScanError(f"{entry} is named like a slice, but is empty, cut short or not DICOM")
+
+    def _why_no_volume(self) -> str:
+        found = "; ".join(f"{kind} ({count}x)" for kind, count in self._set_aside.items())
+        return f"{self.name} holds no volume, only {found or 'DICOM objects that are not images'}"
+
+    def _warnings(self) -> list[str]:
+        counts = self._set_aside + Counter({"a damaged file from outside this volume": len(self._faults)})
+        return [f"set aside: {kind} ({count}x)" for kind, count in counts.items()]
+
+
+def _series_identity(tags: Dataset) -> str:
+    keywords = _SERIES_TAGS if text(tags, "SeriesInstanceUID") else _SERIES_TAGS + _STAND_INS_FOR_BLANK_UID
+    return "\n".join(map(partial(text, tags), keywords))
+
+
+def _entries(volume: Volume) -> set[Entry]:
+    return {frame.instance.source for frame in volume.stack.frames if isinstance(frame.instance.source, Entry)}
+
+
+def _around(named: Instance, volumes: list[Volume]) -> list[Volume]:
+    return [volume for volume in volumes if _series_identity(volume.tags) == _series_identity(named.tags)]
+
+
+def _matching(series: str, volumes: list[Volume]) -> list[Volume]:
+    def names(volume: Volume) -> tuple[str, ...]:
+        return volume.key.partition("-")[0], text(volume.tags, "SeriesInstanceUID"), text(volume.tags, "SeriesNumber")
+
+    exact = [volume for volume in volumes if volume.key == series]
+    return exact or [volume for volume in volumes if series and series in names(volume)]
+
+
+def _list(volumes: list[Volume]) -> str:
+    """Patients are told apart by a count, never by name or ID."""
+    patients = grouped(volumes, lambda volume: text(volume.tags, "PatientID")).values()
+    return "; ".join(
+        volume.describe(f"patient {number}" if len(patients) > 1 else "")
+        for number, own in enumerate(patients, 1)
+        for volume in own
+    )

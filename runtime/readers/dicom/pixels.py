@@ -1,0 +1,111 @@
+"""The stored values of an instance's frames, from raw or compressed pixel data."""
+
+import struct
+from collections.abc import Collection, Iterator
+from typing import IO, Any
+
+import numpy as np
+from pydicom import uid
+from pydicom.encaps import generate_frames
+from pydicom.pixels import apply_modality_lut
+
+from runtime.errors import ScanError
+from runtime.readers.dicom.instances import FLOAT_PIXEL_TAGS, UNDEFINED_LENGTH, Instance
+from runtime.readers.dicom.tags import first_item, integer
+from runtime.readers.entries import Entry
+from runtime.readers.stored import read_array, verify_checksum
+
+_END_OF_FRAGMENTS = b"\xfe\xff\xdd\xe0\0\0\0\0"
+_END_OF_IMAGE = b"\xff\xd9"
+_LONGEST_PADDING = 16
+_JPEG2000_SIZE_MARKER = b"\xff\x4f\xff\x51"
+_CODECS = {
+    uid.RLELossless: "dicomrle",
+    **dict.fromkeys(uid.JPEGTransferSyntaxes, "jpeg8"),
+    **dict.fromkeys(uid.JPEGLSTransferSyntaxes, "jpegls"),
+    **dict.fromkeys(uid.JPEG2000TransferSyntaxes, "jpeg2k"),
+}
+
+
+def stored_frames(instance: Instance, wanted: Collection[int]) -> Iterator[tuple[int, np.ndarray]]:
+    """The frames with these indices, from 0, in stored order."""
+    tags = instance.tags
+    with instance.pixel_data() as stream:
+        shape, dtype = (integer(tags, "Rows"), integer(tags, "Columns")), _stored_type(instance)
+        count = integer(tags, "NumberOfFrames") or 1
+        unused_bits = 8 * dtype.itemsize - (integer(tags, "BitsStored") or 8 * dtype.itemsize)
+        has_lut = first_item(tags, "ModalityLUTSequence") is not None
+        is_compressed = instance.pixel_bytes == UNDEFINED_LENGTH or instance.syntax in _CODECS
+        read = _compressed_frames if is_compressed else _raw_frames
+        for index, values in read(instance, stream, (count, *shape), dtype, sorted(wanted)):
+            if unused_bits > 0 and dtype.kind != "f":
+                # Drops overlays kept in the high bits, and extends the sign of signed values.
+                values <<= unused_bits
+                values >>= unused_bits
+            yield index, apply_modality_lut(values, tags) if has_lut else values
+        verify_checksum(stream)
+
+
+def _stored_type(instance: Instance) -> np.dtype:
+    bits = integer(instance.tags, "BitsAllocated")
+    if bits not in (8, 16, 32, 64):
+        raise ScanError(f"{instance.name} stores {bits} bits a pixel; a scan has 8, 16, 32 or 64")
+    is_signed = integer(instance.tags, "PixelRepresentation")
+    kind = "f" if instance.pixel_tag in FLOAT_PIXEL_TAGS else "i" if is_signed else "u"
+    return np.dtype(f"{'>' if instance.syntax == uid.ExplicitVRBigEndian else '<'}{kind}{bits // 8}")
+
+
+def _raw_frames(
+    instance: Instance, stream: IO[bytes], shape: tuple[int, int, int], dtype: np.dtype, wanted: list[int]
+) -> Iterator[tuple[int, np.ndarray]]:
+    count, rows, columns = shape
+    frame_bytes = rows * columns * dtype.itemsize
+    if instance.pixel_bytes < count * frame_bytes:
+        raise EOFError
+    # A row or more to spare means that the header's width or depth is wrong, and the picture would be scrambled.
+    if instance.pixel_bytes - count * frame_bytes >= max(min(rows, columns) * dtype.itemsize, 2):
+        raise ScanError(f"{instance.name} holds more pixel data than its {columns}x{rows} frames account for")
+    for index in wanted:
+        stream.seek(instance.pixel_offset + index * frame_bytes)
+        yield index, read_array(stream, (rows, columns), dtype)
+
+
+def _compressed_frames(
+    instance: Instance, stream: IO[bytes], shape: tuple[int, int, int], dtype: np.dtype, wanted: list[int]
+) -> Iterator[tuple[int, np.ndarray]]:
+    if not instance.syntax:
+        raise ScanError(f"{instance.name} is compressed, but has no file_meta.TransferSyntaxUID to say how")
+    if (codec := _CODECS.get(uid.UID(instance.syntax))) is None:
+        raise ScanError(f"{instance.name} uses a compression that cannot be read: {uid.UID(instance.syntax).name!r}")
+    data = stream.read()
+    if isinstance(instance.source, Entry) and data.rfind(_END_OF_FRAGMENTS) < 0:
+        raise EOFError
+    remaining = set(wanted)
+    for index, encoded in enumerate(generate_frames(data, number_of_frames=shape[0])):
+        if index in remaining:
+            remaining.remove(index)
+            yield index, _decode(encoded, codec, shape[1:], dtype)
+    if remaining:
+        raise EOFError
+
+
+def _decode(encoded: bytes, codec: str, shape: tuple[int, int], dtype: np.dtype) -> np.ndarray:
+    import imagecodecs
+
+    # A buffer of the header's size keeps the codec from allocating whatever its own stream claims.
+    buffer: Any = bytearray(shape[0] * shape[1] * dtype.itemsize)
+    if codec == "dicomrle":
+        return np.frombuffer(imagecodecs.dicomrle_decode(encoded, dtype, out=buffer), dtype).reshape(shape)
+    if _END_OF_IMAGE not in encoded.rstrip(b"\0")[-_LONGEST_PADDING:]:
+        raise EOFError  # libjpeg would fill the rest with grey.
+    if codec == "jpeg2k":
+        right, bottom, left, top = struct.unpack_from(">4I", encoded, encoded.index(_JPEG2000_SIZE_MARKER) + 8)
+        _check_shape((bottom - top, right - left), shape)  # OpenJPEG decodes before it looks at the buffer.
+    values = getattr(imagecodecs, f"{codec}_decode")(encoded, out=buffer)
+    _check_shape(values.shape, shape)
+    return values.astype(dtype, copy=False)
+
+
+def _check_shape(found: tuple[int, ...], expected: tuple[int, int]) -> None:
+    if found != expected:
+        raise ValueError(f"its compressed frame has the shape {found}, but its header says {expected}")

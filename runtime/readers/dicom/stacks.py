@@ -1,0 +1,132 @@
+"""Splits the frames of one series into stacks of parallel slices, each place taken once."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import TypeVar
+
+import numpy as np
+
+from runtime.readers.dicom.frames import PHASE_TAGS, Frame
+from runtime.readers.dicom.geometry import SAME_PLACE_MM, heights, is_even
+from runtime.readers.dicom.pixels import stored_frames
+from runtime.readers.dicom.tags import integer, text
+from runtime.readers.entries import Entry
+
+_SAME_GRID = 5e-4  # In direction cosines and in mm of pixel spacing: a quarter of a pixel across 512 of them.
+
+Item = TypeVar("Item")
+Key = TypeVar("Key", bound=Hashable)
+
+
+@dataclass(frozen=True, eq=False)
+class Stack:
+    """Frames in order along their normal. `phase` says what sets it apart; `problem`, why it cannot be read."""
+
+    frames: list[Frame]
+    phase: tuple[str, ...] = ()
+    problem: str | None = None
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)
+
+
+def stacks_of(frames: list[Frame]) -> Iterator[Stack]:
+    """In an order that depends on the tags alone. Duplicates are left out."""
+    for parallel in _same_grids(frames):
+        ordered = [parallel[index] for index in np.argsort(heights(parallel), kind="stable")]
+        yield from _phases([frame for place in _places(ordered) for frame in _distinct(place)], ())
+
+
+def _same_grids(frames: list[Frame]) -> Iterator[list[Frame]]:
+    exact = grouped(frames, lambda frame: (*frame.shape, *frame.orientation, *frame.pixel_spacing))
+    grids = np.array(sorted(exact))
+    while len(grids):
+        close = (np.abs(grids - grids[0]) <= _SAME_GRID).all(axis=1)
+        yield [frame for grid in grids[close].tolist() for frame in exact[tuple(grid)]]
+        grids = grids[~close]
+
+
+def _places(frames: list[Frame]) -> list[list[Frame]]:
+    starts = np.flatnonzero(np.diff(heights(frames)) > SAME_PLACE_MM) + 1
+    return [frames[start:stop] for start, stop in pairwise((0, *starts, len(frames)))]
+
+
+def _distinct(place: list[Frame]) -> list[Frame]:
+    """UIDs prove nothing here: a re-export changes them, and an anonymiser may make them all alike."""
+    if len(place) == 1:
+        return place
+    alike = grouped(place, lambda frame: (frame.number, *map(frame.phase, PHASE_TAGS))).values()
+    return [
+        copies[0] for group in alike for copies in (grouped(group, _content).values() if len(group) > 1 else [group])
+    ]
+
+
+def _content(frame: Frame) -> tuple[float, float, bytes]:
+    [(_, values)] = stored_frames(frame.instance, [frame.index])
+    return frame.slope, frame.intercept, hashlib.sha256(values.data).digest()
+
+
+def _phases(frames: list[Frame], phase: tuple[str, ...]) -> Iterator[Stack]:
+    places = _places(frames)
+    repeats = len(places) < len(frames)
+    # MR often takes the odd and the even slices of one volume as separate acquisitions.
+    if not repeats and text(frames[0].instance.tags, "Modality") != "CT" and is_even(heights(frames)):
+        yield Stack(frames, phase)
+        return
+    splits = [split for split in _splits(frames) if len(split) > 1]
+    split = next((split for split in splits if _overlap(split, 1 if repeats else 2)), None)
+    if split is None and repeats:
+        split = _by_turn(places) or next((split for split in splits if _separates(split)), None)
+    if split is None:
+        problem = "some of its positions hold several different slices, and no tag tells them apart"
+        yield Stack(frames, phase, problem if repeats else None)
+        return
+    for label in sorted(split, key=lambda label: (len(label), label)):
+        yield from _phases(split[label], (*phase, label))
+
+
+def _splits(frames: list[Frame]) -> Iterator[dict[str, list[Frame]]]:
+    for keyword in PHASE_TAGS:
+        values = {frame: frame.phase(keyword) for frame in frames}
+        yield {
+            f"{keyword} {value[:64] or 'blank'}": group for value, group in grouped(frames, values.__getitem__).items()
+        }
+    folders = grouped(frames, _folder)
+    yield {f"folder {number}": folders[folder] for number, folder in enumerate(sorted(folders), 1)}
+
+
+def _folder(frame: Frame) -> str:
+    return str(frame.instance.source.path.parent) if isinstance(frame.instance.source, Entry) else ""
+
+
+def _overlap(split: dict[str, list[Frame]], fewest: int) -> bool:
+    """Whether all groups cover one place. Those that follow one another are parts of one volume."""
+    if min(map(len, split.values())) < fewest:
+        return False
+    ends = heights([group[end] for group in split.values() for end in (0, -1)])
+    return bool(ends[::2].max() <= ends[1::2].min() + SAME_PLACE_MM)
+
+
+def _separates(split: dict[str, list[Frame]]) -> bool:
+    return all(1 < len(group) == len(_places(group)) for group in split.values())
+
+
+def _by_turn(places: list[list[Frame]]) -> dict[str, list[Frame]] | None:
+    """Where every place was scanned equally often: the first pass over each, the second, and so on."""
+
+    def turn(frame: Frame) -> tuple[int, int, int]:
+        tags = frame.instance.tags
+        return integer(tags, "AcquisitionNumber"), integer(tags, "InstanceNumber"), frame.index
+
+    count = len(places[0])
+    if any(not len(place) == len(set(map(turn, place))) == count for place in places):
+        return None
+    passes = zip(*(sorted(place, key=turn) for place in places), strict=True)
+    return {f"pass {number}": list(frames) for number, frames in enumerate(passes, 1)}

@@ -1,0 +1,54 @@
+"""Tag values read from a dataset's raw bytes.
+
+pydicom's own access validates, wraps and stores each value, which takes longer than reading the slice's
+pixels and changes the caller's dataset.
+"""
+
+from typing import Any
+
+from pydicom import Dataset
+from pydicom.datadict import dictionary_VR, tag_for_keyword
+from pydicom.multival import MultiValue
+from pydicom.tag import BaseTag
+
+
+class _Tags(dict[str, tuple[BaseTag, str]]):
+    def __missing__(self, keyword: str) -> tuple[BaseTag, str]:
+        self[keyword] = BaseTag(tag_for_keyword(keyword) or 0), dictionary_VR(keyword)
+        return self[keyword]
+
+
+_TAGS = _Tags()
+_BINARY_INTEGERS = ("US", "UL")
+
+
+def text(dataset: Dataset, keyword: str) -> str:
+    """The value with backslashes between its parts, or "". For codes, numbers and UIDs, which are ASCII."""
+    tag, representation = _TAGS[keyword]
+    element: Any = dataset.get_item(tag)
+    value = None if element is None else element.value
+    if value is None:
+        return ""
+    if isinstance(value, bytes):
+        if representation in _BINARY_INTEGERS:
+            return str(int.from_bytes(value, "little" if getattr(element, "is_little_endian", True) else "big"))
+        return value.decode("latin-1").strip(" \0")
+    if element.is_raw:
+        return ""
+    return "\\".join(map(str, value)) if isinstance(value, MultiValue) else str(value).strip()
+
+
+def numbers(dataset: Dataset, keyword: str) -> tuple[float, ...]:
+    # Some systems write decimals with their locale's comma.
+    value = text(dataset, keyword).replace(",", ".")
+    return tuple(map(float, value.split("\\"))) if value else ()
+
+
+def integer(dataset: Dataset, keyword: str, default: int = 0) -> int:
+    value = text(dataset, keyword)
+    return int(float(value)) if value else default
+
+
+def first_item(dataset: Dataset, keyword: str) -> Dataset | None:
+    tag, _ = _TAGS[keyword]
+    return dataset[tag].value[0] if tag in dataset and dataset[tag].value else None
