@@ -34,7 +34,7 @@ def cases(shared):
 
 def values_at(scan, points):
     indices = np.linalg.solve(scan.affine, np.c_[np.array(points)[:, :3], np.ones(len(points))].T)[2::-1]
-    assert (indices > -0.01).all() and (indices.T < np.array(scan.voxels.shape) - 0.99).all()
+    assert (indices > -0.01).all() and (np.array(scan.voxels.shape) - 0.99 > indices.T).all()
     return map_coordinates(scan.voxels, indices, np.float64, order=1, mode="nearest")
 
 
