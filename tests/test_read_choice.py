@@ -120,6 +120,12 @@ def test_a_named_slice_means_the_volume_that_it_is_part_of(tmp_path):
     assert "whole volume" in scan.warnings[0]
 
 
+def test_a_named_dicomdir_means_its_folder(tmp_path):
+    save_series(series_of(FIRST), tmp_path / "series")
+    (tmp_path / "DICOMDIR").touch()
+    assert_same_scan(read_scan(tmp_path / "DICOMDIR"), FIRST)
+
+
 def test_a_named_enhanced_file_means_itself(tmp_path):
     paths = save_series([enhanced_of(series_of(scan, **ONE_SERIES)) for scan in (FIRST, SECOND)], tmp_path)
     scan = read_scan(paths[1])

@@ -95,6 +95,12 @@ def test_an_end_slice_cut_at_any_byte_is_refused_by_name(tmp_path):
             read_scan(tmp_path)
 
 
+def test_padding_after_the_pixels_is_ignored():
+    datasets = series_of(SCAN)
+    datasets[1].PixelData += bytes(64)
+    assert_same_scan(read_scan(datasets), SCAN)
+
+
 def test_jitter_is_read_as_even():
     scan = read_scan(with_heights([0, 1.001, 1.999, 3.001, 4]))
     assert not scan.header.resampled and not scan.warnings and len(scan.voxels) == 5

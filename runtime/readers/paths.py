@@ -33,6 +33,8 @@ def read_path(path: Path, options: Options) -> Scan:
     if not path.is_file():
         raise ScanError(f"{path} is not a regular file or a folder" if path.exists() else f"{path} does not exist")
     entry = Entry(path)
+    if path.name.upper() == "DICOMDIR":
+        return read_path(path.parent, options)
     if entry.size == 0:
         raise ScanError(f"{path} is empty")
     return _read_file(entry, identify(entry), options)

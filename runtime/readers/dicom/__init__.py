@@ -56,7 +56,7 @@ def read_slice(dataset: Dataset) -> Scan:
 
 def _own_frames(instance: Instance | None, name: object) -> list[Frame]:
     if instance is None:
-        raise ScanError(f"{name} is a DICOM object that is not an image, such as a report or a DICOMDIR")
+        raise ScanError(f"{name} is a DICOM object that is not an image, such as a report or a segmentation")
     try:
         return frames_of(instance)
     except NotASliceError as kind:

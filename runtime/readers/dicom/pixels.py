@@ -60,10 +60,11 @@ def _raw_frames(
 ) -> Iterator[tuple[int, np.ndarray]]:
     count, rows, columns = shape
     frame_bytes = rows * columns * dtype.itemsize
-    if instance.pixel_bytes < count * frame_bytes:
+    spare = (instance.pixel_bytes - count * frame_bytes) // dtype.itemsize
+    if spare < 0:
         raise EOFError
-    # A row or more to spare means that the header's width or depth is wrong, and the picture would be scrambled.
-    if instance.pixel_bytes - count * frame_bytes >= max(min(rows, columns) * dtype.itemsize, 2):
+    # Padding is harmless, but whole frames or columns to spare mean a wrong header and a scrambled picture.
+    if spare >= rows * columns or (spare % rows == 0 and spare % columns != 0):
         raise ScanError(f"{instance.name} holds more pixel data than its {columns}x{rows} frames account for")
     for index in wanted:
         stream.seek(instance.pixel_offset + index * frame_bytes)
