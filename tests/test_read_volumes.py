@@ -10,6 +10,7 @@ import SimpleITK
 from PIL import Image
 
 from runtime import Scan, ScanError, read_scan
+from runtime.readers import values
 from tests.dicom_series import assert_same_scan, noise_scan
 
 SCAN = noise_scan()
@@ -65,6 +66,15 @@ def test_the_nifti_header_is_kept(tmp_path, kind):
     scan = read_scan(save_nifti(tmp_path / "a.nii", kind=kind, qform_code=1, qoffset_x=99))
     assert_same_scan(scan, SCAN)
     assert type(scan.header.fields) is kind.header_class and scan.header.fields["qoffset_x"] == 99
+
+
+def test_a_large_volume_is_a_writable_array_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.setattr(values, "_LARGE_BYTES", 1)
+    path = save_nifti(tmp_path / "a.nii")
+    scan = read_scan(path)
+    assert_same_scan(scan, SCAN)
+    scan.voxels[:] = 0
+    assert_same_scan(read_scan(path), SCAN)
 
 
 def test_the_qform_serves_without_an_sform(tmp_path):
