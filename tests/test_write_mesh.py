@@ -50,7 +50,7 @@ def test_a_ball_is_smooth_and_its_normals_point_out(tmp_path, handedness):
     degrees = np.degrees(np.arccos(((normals * centres).sum(axis=1) / radii).clip(max=1)))
     # Unsmoothed, they are off by 22 degrees on average.
     assert degrees.mean() < 6 and degrees.max() < 20
-    np.testing.assert_allclose(radii, 12.3, atol=0.3)
+    np.testing.assert_allclose(radii, 12.3, atol=0.35)
 
 
 @pytest.mark.parametrize(

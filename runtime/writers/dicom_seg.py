@@ -9,11 +9,13 @@ from skimage.color import rgb2lab
 from runtime.clean_up import Organ
 from runtime.files import PathLike
 from runtime.headers import DicomFrame, DicomHeader
+from runtime.readers.dicom.tags import text
 from runtime.readers.guards import quietly
 from runtime.result import Result
 from runtime.scan import Scan
 from runtime.writers.dicom_source import Section, sections, source_header
 from runtime.writers.dicom_tags import (
+    add_verbatim,
     algorithm,
     algorithm_name,
     coded,
@@ -113,11 +115,12 @@ def _dimensions() -> Dataset:
 
 def _lossy_compression(frames: tuple[DicomFrame, ...]) -> Dataset:
     """What is derived from lossy images must say so."""
-    for frame in frames:
-        if frame.instance.get("LossyImageCompression") == "01":
-            details = {keyword: text for keyword in LOSSY_DETAILS if (text := frame.instance.get(keyword))}
-            return tags(LossyImageCompression="01", **details)
-    return tags(LossyImageCompression="00")
+    lossy = [frame.instance for frame in frames if text(frame.instance, "LossyImageCompression") == "01"]
+    dataset = tags(LossyImageCompression="01" if lossy else "00")
+    for keyword in LOSSY_DETAILS:
+        if lossy and (value := text(lossy[0], keyword)):
+            add_verbatim(dataset, keyword, value)
+    return dataset
 
 
 def _shared_groups(scan: Scan, header: DicomHeader) -> Dataset:

@@ -42,16 +42,10 @@ def sections(result: Result, frames: tuple[DicomFrame, ...], organ: Organ) -> li
     if organ.box is None:
         return []
     slices, rows, columns = organ.box
-    height, width = result.mask.shape[1:]
-    to_index = np.linalg.inv(result.scan.affine)[:3]
+    to_z = np.linalg.inv(result.scan.affine)[2]
     found = []
     for frame in frames:
-        x, y, z = np.rint(to_index @ (*frame.position, 1)).astype(int).tolist()
-        z = min(max(z, 0), len(result.mask) - 1)
-        if slices.start <= z < slices.stop:
-            top, bottom = np.clip((rows.start, rows.stop), y, y + height).tolist()
-            left, right = np.clip((columns.start, columns.stop), x, x + width).tolist()
-            inside = result.mask[z, top:bottom, left:right] == organ.value
-            if inside.any():
-                found.append(Section(frame, inside, top - y, left - x))
+        z = round(to_z @ (*frame.position, 1))
+        if slices.start <= z < slices.stop and (inside := result.mask[z, rows, columns] == organ.value).any():
+            found.append(Section(frame, inside, rows.start, columns.start))
     return found

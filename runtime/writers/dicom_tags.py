@@ -33,6 +33,11 @@ def tags(**values: Any) -> Dataset:
     return dataset
 
 
+def add_verbatim(dataset: Dataset, keyword: str, text: str) -> None:
+    """Store text as it is, where pydicom would parse each number in it and make an object of that."""
+    dataset.add(DataElement(keyword, dictionary_VR(keyword), text, already_converted=True))
+
+
 def long_string(text: str) -> str:
     """A model's own text, cut to what DICOM's LO holds."""
     allowed = "".join(letter if letter.isprintable() and letter != "\\" else " " for letter in text)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
-from pydicom import DataElement, Dataset
+from pydicom import Dataset
 from pydicom.uid import ImplicitVRLittleEndian, RTStructureSetStorage
 
 from runtime.clean_up import Organ
@@ -15,6 +15,7 @@ from runtime.writers import software
 from runtime.writers.contours import trace_contours
 from runtime.writers.dicom_source import Section, sections, source_header
 from runtime.writers.dicom_tags import (
+    add_verbatim,
     algorithm,
     algorithm_name,
     coded,
@@ -101,10 +102,10 @@ def _contours(section: Section, affine: np.ndarray) -> Iterator[Dataset]:
     image = [frame_reference(section.frame)]
     for corners in trace_contours(section.inside):
         points = np.add(corners, (section.column, section.row)) @ affine[:3, :2].T + section.frame.position
+        # plastimatch drops a last point that differs from the first in z alone, so close along the most level edge.
+        points = np.roll(points, -np.abs(np.diff(points[:, 2], prepend=points[-1, 2])).argmin(), axis=0)
         contour = tags(
             ContourImageSequence=image, ContourGeometricType="CLOSED_PLANAR", NumberOfContourPoints=len(points)
         )
-        # As ready text, since pydicom would make and check an object for each number.
-        text = "\\".join(["%.4f"] * points.size) % tuple(points.ravel().tolist())
-        contour.add(DataElement("ContourData", "DS", text, already_converted=True))
+        add_verbatim(contour, "ContourData", "\\".join(["%.4f"] * points.size) % tuple(points.ravel().tolist()))
         yield contour

@@ -1,0 +1,218 @@
+"""SEG and RTSTRUCT, decoded here from their own geometry and laid over the files that they refer to."""
+
+from dataclasses import replace
+
+import highdicom
+import numpy as np
+import pydicom
+import pytest
+from pydicom.sr.codedict import codes
+from skimage.measure import grid_points_in_poly
+
+from runtime import OutputError, Scan, read_scan
+from runtime.clean_up import clean_up
+from runtime.writers import check_outputs
+from tests.dicom_series import enhanced_of, noise_scan, save_series, series_of
+from tests.phantoms import phantom, threshold_result
+
+LABELS = ("liver", "vertebrae", "Läsion")
+# The steps in LPS mm along a row, down a column, and from slice to slice.
+GEOMETRIES = {
+    "axial": [(0.5, 0, 0), (0, 0.9, 0), (0, 0, 2.5)],
+    "negated_columns": [(0.5, 0, 0), (0, -0.9, 0), (0, 0, 2.5)],
+    "prone": [(-0.5, 0, 0), (0, -0.9, 0), (0, 0, 2.5)],
+    "sagittal": [(0, 0.5, 0), (0, 0, -0.9), (2.5, 0, 0)],
+    "coronal": [(0.5, 0, 0), (0, 0, -0.9), (0, 2.5, 0)],
+    "oblique": noise_scan().affine[:3, :3].T,
+    "tilted": [(0.5, 0, 0), (0, 0.864, -0.252), (0, 0, 2.5)],
+}
+
+
+def awkward_labels():
+    """Rings, a one-voxel island in a hole, the image's edges, a skipped slice and noise. No frame fills whole bytes."""
+    labels = np.zeros((9, 19, 23), np.uint8)
+    labels[1:4, 2:13, 3:16] = 1
+    labels[2:4, 4:9, 5:10] = labels[3, 10, 12:14] = 0
+    labels[2, 6, 7] = 1
+    labels[3, 5:8, 6:9] = 2
+    labels[0, :4, 18:] = labels[5, 15:, :6] = labels[8] = 2
+    labels[6:8] = np.random.default_rng(0).choice(4, (2, 19, 23), p=(0.1, 0.6, 0.1, 0.2))
+    return labels
+
+
+def labelled_series(geometry="axial", **tags):
+    """A series whose stored values show each pixel's label."""
+    affine = np.eye(4)
+    affine[:3] = np.transpose([*GEOMETRIES[geometry], (-20, 13, 105)])
+    return series_of(Scan(awkward_labels().astype(np.int16), affine), **tags)
+
+
+def with_mask(scan, mask, labels=LABELS):
+    template = threshold_result(phantom(), {"model_sha256": "ab" * 32}, name="abdomen", labels=labels[:1])
+    spec, mask = replace(template.spec, labels=labels), mask.astype(np.uint8)
+    return replace(template, scan=scan, mask=mask, spec=spec, organs=clean_up(mask, spec, scan.voxel_ml))
+
+
+def segmented(datasets, folder):
+    save_series(datasets, folder / "series")
+    scan = read_scan(folder / "series")
+    return with_mask(scan, scan.voxels)
+
+
+def save_both(result, folder):
+    result.save_dicom_seg(folder / "seg.dcm")
+    result.save_rtstruct(folder / "rtstruct.dcm")
+    return folder / "seg.dcm", folder / "rtstruct.dcm"
+
+
+def saved(result, folder):
+    return [pydicom.dcmread(path) for path in save_both(result, folder)]
+
+
+def key_of(reference):
+    return reference.ReferencedSOPInstanceUID, reference.get("ReferencedFrameNumber")
+
+
+def assert_both_decode_to(expected, seg, rtstruct):
+    """`expected` maps each source frame's UID and number to its labels, position, orientation and pixel spacing."""
+    shared, found = seg.SharedFunctionalGroupsSequence[0], {key: np.zeros((seg.Rows, seg.Columns)) for key in expected}
+    planes = seg.pixel_array.reshape(-1, seg.Rows, seg.Columns)
+    for groups, plane in zip(seg.PerFrameFunctionalGroupsSequence, planes, strict=True):
+        key = key_of(groups.DerivationImageSequence[0].SourceImageSequence[0])
+        _, position, orientation, spacing = expected[key]
+        np.testing.assert_allclose(groups.PlanePositionSequence[0].ImagePositionPatient, position, atol=1e-6)
+        np.testing.assert_allclose(shared.PlaneOrientationSequence[0].ImageOrientationPatient, orientation, atol=1e-5)
+        np.testing.assert_allclose(shared.PixelMeasuresSequence[0].PixelSpacing, spacing, atol=1e-8)
+        found[key] += plane * groups.SegmentIdentificationSequence[0].ReferencedSegmentNumber
+
+    drawn = {key: np.zeros((seg.Rows, seg.Columns)) for key in expected}
+    for roi in rtstruct.ROIContourSequence:
+        for contour in roi.get("ContourSequence", ()):
+            key = key_of(contour.ContourImageSequence[0])
+            _, position, orientation, spacing = expected[key]
+            across, down = np.reshape(orientation, (2, 3))
+            offsets = np.reshape(contour.ContourData, (contour.NumberOfContourPoints, 3)) - position
+            np.testing.assert_allclose(offsets @ np.cross(across, down), 0, atol=1e-3)
+            corners = offsets @ np.transpose([down, across]) / spacing
+            drawn[key] += grid_points_in_poly(drawn[key].shape, corners) * roi.ReferencedROINumber
+    for key, (labels, *_) in expected.items():
+        np.testing.assert_array_equal(found[key], labels)
+        np.testing.assert_array_equal(drawn[key], labels)
+
+
+def on_slice(dataset, labels):
+    return labels, dataset.ImagePositionPatient, dataset.ImageOrientationPatient, dataset.PixelSpacing
+
+
+def by_uid(datasets, planes):
+    return {(each.SOPInstanceUID, None): on_slice(each, plane) for each, plane in zip(datasets, planes, strict=True)}
+
+
+@pytest.mark.parametrize("geometry", GEOMETRIES)
+def test_labels_lie_on_the_source_slices(tmp_path, geometry):
+    datasets = labelled_series(geometry)
+    assert_both_decode_to(by_uid(datasets, awkward_labels()), *saved(segmented(datasets, tmp_path), tmp_path))
+
+
+@pytest.mark.parametrize("heights", [(0, 1, 2, 3, 5, 6, 7, 8, 9), (0, 1.7, 3.4, 3.9, 6.8, 9.7, 12.6, 13.3, 15)])
+def test_an_uneven_series_maps_back_to_its_own_slices(tmp_path, heights):
+    datasets = labelled_series("tilted")
+    for dataset, height in zip(datasets, heights, strict=True):
+        dataset.ImagePositionPatient = [-20, 13, 105 + height]
+    scan = read_scan(datasets)
+    assert scan.header.resampled and len(scan.voxels) > len(datasets)
+    nearest = np.abs(np.linspace(0, heights[-1], len(scan.voxels))[:, None] - heights).argmin(axis=1)
+    seg, rtstruct = saved(with_mask(scan, awkward_labels()[nearest]), tmp_path)
+    assert_both_decode_to(by_uid(datasets, awkward_labels()), seg, rtstruct)
+    assert "SpacingBetweenSlices" not in seg.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence[0]
+
+
+def test_frames_of_an_enhanced_file_are_referred_to_by_number(tmp_path):
+    datasets = labelled_series("negated_columns")
+    enhanced = enhanced_of(datasets)
+    seg, rtstruct = saved(segmented([enhanced], tmp_path), tmp_path)
+    slices = map(on_slice, datasets, awkward_labels())
+    assert_both_decode_to({(enhanced.SOPInstanceUID, n): each for n, each in enumerate(slices, 1)}, seg, rtstruct)
+    assert len(seg.ReferencedSeriesSequence[0].ReferencedInstanceSequence) == 1
+
+
+@pytest.mark.parametrize("case", ["dcm_ge_tilt_uneven", "dcm_philips_tilt", "dcm_sagittal_oblique_mr"])
+def test_real_series(tmp_path, shared, case):
+    scan = read_scan(shared / "scans" / case)
+    ball = np.linalg.norm(np.indices(scan.voxels.shape[1:]) - 20, axis=0) < 9
+    datasets = [frame.instance for frame in scan.header.frames]
+    result = with_mask(scan, np.broadcast_to(ball, scan.voxels.shape).copy(), LABELS[:1])
+    assert_both_decode_to(by_uid(datasets, [ball] * len(datasets)), *saved(result, tmp_path))
+
+
+def test_an_empty_mask_still_names_its_labels(tmp_path):
+    datasets = labelled_series()
+    seg, rtstruct = saved(with_mask(read_scan(datasets), awkward_labels() * 0), tmp_path)
+    assert_both_decode_to(by_uid(datasets, awkward_labels() * 0), seg, rtstruct)
+    assert tuple(segment.SegmentLabel for segment in seg.SegmentSequence) == LABELS
+    assert tuple(roi.ROIName for roi in rtstruct.StructureSetROISequence) == LABELS
+
+
+def test_highdicom_reads_the_codes_the_algorithm_and_the_pixels(tmp_path):
+    datasets = labelled_series("tilted")
+    seg = highdicom.seg.segread(save_both(segmented(datasets, tmp_path), tmp_path)[0])
+    segments = [seg.get_segment_description(number) for number in (1, 2, 3)]
+    assert [each.segmented_property_type for each in segments] == [
+        codes.SCT.Liver,
+        codes.SCT.Vertebra,
+        codes.SCT.Tissue,
+    ]
+    algorithm = segments[0].algorithm_identification
+    assert (algorithm.name, algorithm.family) == ("slabseg abdomen", codes.DCM.ArtificialIntelligence)
+    assert "ab" * 32 in algorithm[0].AlgorithmParameters
+    uids = [dataset.SOPInstanceUID for dataset in datasets]
+    found = seg.get_pixels_by_source_instance(uids, combine_segments=True, assert_missing_frames_are_empty=True)
+    np.testing.assert_array_equal(found, awkward_labels())
+
+
+@pytest.mark.parametrize(("encoding", "name"), [("ISO_IR 100", "Müller^José"), ("GB18030", "王^小东")])
+def test_each_is_a_new_series_of_the_same_patient_and_study(tmp_path, encoding, name):
+    datasets = labelled_series(SpecificCharacterSet=encoding, PatientName=name, AccessionNumber="A17")
+    outputs = saved(segmented(datasets, tmp_path), tmp_path)
+    for keyword in ("PatientName", "PatientID", "AccessionNumber", "StudyInstanceUID", "FrameOfReferenceUID"):
+        assert [output[keyword].value for output in outputs] == [datasets[0][keyword].value] * 2
+    assert len({each.SeriesInstanceUID for each in (*outputs, datasets[0])}) == 3
+
+
+def test_both_get_one_frame_of_reference_where_the_source_has_none(tmp_path):
+    seg, rtstruct = saved(segmented(labelled_series(FrameOfReferenceUID=""), tmp_path), tmp_path)
+    assert seg.FrameOfReferenceUID.is_valid
+    assert seg.FrameOfReferenceUID == rtstruct.StructureSetROISequence[0].ReferencedFrameOfReferenceUID
+
+
+def test_lossy_compression_of_the_source_is_declared(tmp_path):
+    datasets = labelled_series(LossyImageCompression="01", LossyImageCompressionRatio=8.5)
+    seg, _ = saved(segmented(datasets, tmp_path), tmp_path)
+    assert (seg.LossyImageCompression, seg.LossyImageCompressionRatio) == ("01", 8.5)
+
+
+def test_source_tags_that_break_the_rules_are_copied_in_silence(tmp_path, recwarn):
+    result = segmented(labelled_series(StudyID="S" * 20, StudyInstanceUID="1.02.anonymous"), tmp_path)
+    recwarn.clear()
+    paths = save_both(result, tmp_path)
+    assert not recwarn.list
+    assert all(b"S" * 20 in path.read_bytes() and b"1.02.anonymous" in path.read_bytes() for path in paths)
+
+
+@pytest.mark.parametrize("kind", ["dicom_seg", "rtstruct"])
+@pytest.mark.parametrize(
+    ("tags", "cause"),
+    [
+        (None, "not read from DICOM"),
+        ({"SOPInstanceUID": ""}, "no SOPInstanceUID"),
+        ({"StudyInstanceUID": ""}, "no StudyInstanceUID"),
+        ({"SOPInstanceUID": "1.2.3"}, "share a SOPInstanceUID"),
+    ],
+)
+def test_a_source_that_cannot_be_referred_to_is_refused_early_and_late(tmp_path, kind, tags, cause):
+    scan = read_scan(labelled_series(**tags)) if tags else phantom()
+    with pytest.raises(OutputError, match=cause):
+        check_outputs(scan, {kind: tmp_path / "out.dcm"})
+    with pytest.raises(OutputError, match=cause):
+        getattr(threshold_result(scan), f"save_{kind}")(tmp_path / "out.dcm")
+    assert not list(tmp_path.iterdir())

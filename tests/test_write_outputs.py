@@ -1,0 +1,133 @@
+"""What holds for every output."""
+
+import gzip
+import resource
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from runtime import OutputError, read_scan
+from runtime.writers import check_outputs
+from tests.dicom_series import save_series, series_of
+from tests.phantoms import phantom, threshold_result
+
+NAMES = {
+    "mask": "mask.nii.gz",
+    "probabilities": "probabilities.nrrd",
+    "masked": "masked.mha",
+    "dicom_seg": "seg.dcm",
+    "rtstruct": "rtstruct",
+    "mesh": "mesh.STL",
+    "report": "report.json",
+    "preview": "preview.png",
+}
+NOT_DICOM = [kind for kind in NAMES if kind not in ("dicom_seg", "rtstruct")]
+
+
+@pytest.fixture(scope="module")
+def result(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("Quill")
+    save_series(series_of(phantom()), folder, prefix="Ottoline")
+    return threshold_result(read_scan(folder), {"probabilities": True})
+
+
+def save(result, kind, path):
+    (result.save if kind == "mask" else getattr(result, f"save_{kind}"))(path)
+
+
+def assert_refused(result, kind, path, cause):
+    with pytest.raises(OutputError, match=cause):
+        check_outputs(result.scan, {kind: path})
+    with pytest.raises(OutputError, match=cause):
+        save(result, kind, path)
+
+
+@pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
+@pytest.mark.parametrize("empty", [False, True])
+def test_all_are_written_in_silence_and_leave_the_result_alone(result, tmp_path, capfd, empty):
+    if empty:
+        result = threshold_result(replace(result.scan, voxels=result.scan.voxels * 0), {"probabilities": True})
+    mask, voxels = result.mask.copy(), result.scan.voxels.copy()
+    outputs = {kind: tmp_path / name for kind, name in NAMES.items()}
+    check_outputs(result.scan, outputs)
+    assert not list(tmp_path.iterdir())
+    for kind, path in outputs.items():
+        save(result, kind, str(path))
+    assert set(tmp_path.iterdir()) == set(outputs.values())
+    assert capfd.readouterr() == ("", "")
+    assert np.array_equal(result.mask, mask) and np.array_equal(result.scan.voxels, voxels)
+
+
+@pytest.mark.parametrize("kind", NOT_DICOM)
+def test_only_dicom_outputs_identify_the_patient(result, tmp_path, kind):
+    save(result, kind, tmp_path / NAMES[kind])
+    data, source = (tmp_path / NAMES[kind]).read_bytes(), result.scan.header.frames[0].instance
+    data = gzip.decompress(data) if kind == "mask" else data
+    secrets = ("Quill", "Ottoline", source.PatientID, source.PatientBirthDate, source.StudyInstanceUID, str(tmp_path))
+    assert [secret for secret in secrets if secret.encode() in data] == []
+
+
+@pytest.mark.parametrize("kind", NAMES)
+def test_no_output_replaces_an_input(result, tmp_path, kind):
+    source = result.scan.files[3]
+    before = source.read_bytes()
+    (tmp_path / NAMES[kind]).symlink_to(source)
+    assert_refused(result, kind, tmp_path / NAMES[kind], "is an input")
+    assert (tmp_path / NAMES[kind]).read_bytes() == before
+
+
+@pytest.mark.parametrize("kind", NAMES)
+def test_a_write_that_fails_midway_leaves_the_old_file(result, tmp_path, kind):
+    path = tmp_path / NAMES[kind]
+    save(result, kind, path)
+    before, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2, limits[1]))
+    try:
+        with pytest.raises(OutputError, match="File too large"):
+            save(result, kind, path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "cause"),
+    [
+        ("mask", "mask.mhd", r"use \.mha"),
+        ("masked", "masked.NHDR", r"use \.nrrd"),
+        ("mask", "mask.gz", r"must end in \.nii\.gz or"),
+        ("mesh", "mesh.obj", r"must end in \.stl"),
+        ("report", "report", r"must end in \.json"),
+        ("preview", "preview.jpg", r"must end in \.png"),
+        *((kind, f"absent/{name}", "does not exist") for kind, name in NAMES.items()),
+    ],
+)
+def test_a_bad_path_is_refused_early_and_late(result, tmp_path, kind, name, cause):
+    assert_refused(result, kind, tmp_path / name, cause)
+    assert not list(tmp_path.iterdir())
+
+
+def test_two_outputs_cannot_share_a_path(result, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(OutputError, match="mask and masked outputs would both"):
+        check_outputs(result.scan, {"mask": "out.nii", "masked": tmp_path / "out.nii"})
+
+
+def test_an_unknown_kind_lists_the_known(result, tmp_path):
+    with pytest.raises(OutputError, match=r"'stl'; choose from mask, .*rtstruct"):
+        check_outputs(result.scan, {"stl": tmp_path / "mesh.stl"})
+
+
+def test_a_mask_loads_no_other_outputs_library(tmp_path, pytestconfig):
+    script = (
+        "import sys, numpy, runtime.writers.volume as writer, runtime;"
+        "scan = runtime.Scan(numpy.zeros((2, 3, 4)), numpy.eye(4));"
+        "runtime.writers.check_outputs(scan, {'mask': sys.argv[1]});"
+        "writer.write_volume(scan, scan.voxels[None], sys.argv[1]);"
+        "print(*{'nibabel', 'pydicom', 'PIL', 'SimpleITK', 'skimage', 'scipy.sparse'} & set(sys.modules))"
+    )
+    command = [sys.executable, "-c", script, tmp_path / "mask.nrrd"]
+    assert subprocess.check_output(command, cwd=pytestconfig.rootpath, text=True).split() == []
