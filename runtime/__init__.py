@@ -4,6 +4,8 @@ from runtime.errors import BackendError, CancelledError, ModelError, OutputError
 from runtime.readers import read_scan
 from runtime.result import Result
 from runtime.scan import Scan
+from runtime.segmenter import Segmenter
+from runtime.stream import SliceMask, Stream
 
 __all__ = [
     "BackendError",
@@ -14,5 +16,8 @@ __all__ = [
     "Scan",
     "ScanError",
     "SegmentationError",
+    "Segmenter",
+    "SliceMask",
+    "Stream",
     "read_scan",
 ]

@@ -69,8 +69,13 @@ class Grid(NamedTuple):
 
     def oriented(self, volume: np.ndarray) -> np.ndarray:
         """A view of a volume stored like the scan, with its axes towards (S, P, L)."""
-        view = volume.transpose([axis.stored for axis in self])
-        return view[tuple(slice(None, None, -1 if axis.flipped else 1) for axis in self)]
+        return reorient(volume, [(axis.stored, axis.flipped) for axis in self])
+
+
+def reorient(volume: np.ndarray, axes: list[tuple[int, bool]]) -> np.ndarray:
+    """A view along the axes that `nearest_axes` found."""
+    view = volume.transpose([stored for stored, _ in axes])
+    return view[tuple(slice(None, None, -1 if flipped else 1) for _, flipped in axes)]
 
 
 def nearest_axes(affine: np.ndarray) -> list[tuple[int, bool]]:

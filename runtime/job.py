@@ -25,7 +25,7 @@ def segment_scan(
     cancel: Flag | None = None,
 ) -> Result:
     shape = scan.voxels.shape
-    slices, timings = slices or range(shape[0]), timings or Timings()
+    slices, timings = slices or range(shape[0]), Timings() if timings is None else timings
     mask = np.zeros(shape, np.uint8)
     maps = np.zeros((len(spec.labels), *shape), np.float32) if probabilities else None
     with timings.stage("preprocess"):

@@ -9,8 +9,8 @@ from typing import Protocol
 
 import numpy as np
 
-from runtime.backends.base import Backend, Lane
-from runtime.errors import CancelledError
+from runtime.backends.base import Backend, Lane, blamed_on
+from runtime.errors import BackendError, CancelledError
 from runtime.preprocess import ModelView
 from runtime.slabs import Slab, Tile, plan_slabs, plan_tiles
 from runtime.stitch import Stitcher
@@ -63,8 +63,12 @@ def run_network(
 
     def collect() -> None:
         lane, number, tile = running.popleft()
-        with timings.stage("network"):
+        with timings.stage("network"), blamed_on(backend.name):
             logits = lane.wait()
+        expected: tuple[int, ...] = (len(view.spec.labels), len(slabs[number].read) - 2 * plan.margin)
+        expected += tuple(part.read.stop - part.read.start for part in tile)
+        if logits.shape != expected:
+            raise BackendError(f"the network returned logits of shape {logits.shape}, not {expected}")
         with timings.stage("stitch"):
             if len(tiles) > 1:
                 rows, columns = tile
@@ -85,7 +89,7 @@ def run_network(
             lane = idle.popleft()
             with timings.stage("preprocess"):
                 fill(lane, slab, tile)
-            with timings.stage("network"):
+            with timings.stage("network"), blamed_on(backend.name):
                 lane.start()
             running.append((lane, number, tile))
         while running:

@@ -16,7 +16,8 @@ class Scan:
     """`voxels[z, y, x]`, and the 4x4 `affine` that takes an index (x, y, z) to LPS millimetres.
 
     The readers fill in the rest: `header` is the source format's own geometry, which outputs carry
-    over unchanged, and `files` are the inputs, which no output may replace.
+    over unchanged, and `files` are the inputs, which no output may replace. A `blank` scan, which is
+    what a stream leaves, has only its geometry: its voxels are zeros.
     """
 
     voxels: np.ndarray
@@ -25,6 +26,7 @@ class Scan:
     header: NiftiHeader | DicomHeader | None = None
     files: tuple[Path, ...] = ()
     warnings: tuple[str, ...] = ()
+    blank: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "voxels", _checked_voxels(self.voxels))

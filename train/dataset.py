@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from runtime.grid import nearest_axes
+from runtime.grid import nearest_axes, reorient
 from runtime.readers import read_scan
 from runtime.scan import Scan
 from train.errors import TrainingError
@@ -24,11 +24,15 @@ class Case:
 
 @dataclass(frozen=True)
 class Dataset:
-    """`labels` maps each foreground value of the label files to its name, in rising order."""
+    """`labels` maps each foreground value of the label files to its name, in rising order.
+
+    `patients` maps a case to its patient, where a patient has several.
+    """
 
     folder: Path
     modality: str
     labels: dict[int, str]
+    patients: dict[str, str]
 
     @classmethod
     def open(cls, folder: Path) -> "Dataset":
@@ -40,6 +44,7 @@ class Dataset:
             pairs = description["labels"].items()
             values_first = all(key.isdigit() for key, _ in pairs) and not all(str(v).isdigit() for _, v in pairs)
             labels = {int(key if values_first else value): str(value if values_first else key) for key, value in pairs}
+            patients = {case: str(patient) for case, patient in description.get("patients", {}).items()}
         except OSError as error:
             raise TrainingError(f"cannot read {path}: {error.strerror}") from error
         except KeyError as error:
@@ -52,8 +57,9 @@ class Dataset:
             raise TrainingError(f"{path} must give each label a value of its own, with one or more above 0")
         if "ignore" in labels.values():
             raise TrainingError(f'{path} has an "ignore" label, and partly labelled scans are not supported')
-        modality = "CT" if str(channels[0]).strip().upper() == "CT" else "MR"
-        return cls(folder, modality, {value: labels[value] for value in sorted(labels) if value})
+        modality = str(channels[0]).strip().upper()
+        modality = "MR" if modality.startswith(("MR", "T1", "T2", "FLAIR")) else modality
+        return cls(folder, modality, {value: labels[value] for value in sorted(labels) if value}, patients)
 
     def cases(self, split: str = "Tr") -> list[Case]:
         images, labels = scans_in(self.folder / f"images{split}"), scans_in(self.folder / f"labels{split}")
@@ -64,6 +70,23 @@ class Dataset:
         if not images:
             raise TrainingError(f"{self.folder / f'images{split}'} holds no scans ({', '.join(ENDINGS)})")
         return [Case(name, images[name], labels[name]) for name in sorted(images)]
+
+    def split(self, share: float, seed: int, fold: int = 0, folds: int | None = None) -> tuple[list[Case], list[Case]]:
+        """Training and validation cases, which share no patient: a random share, or one of several folds."""
+        cases = self.cases()
+        if unknown := self.patients.keys() - {case.name for case in cases} - self._test_names():
+            raise TrainingError(f'"patients" in dataset.json names {min(unknown)}, which is not a case')
+        patient = {case: self.patients.get(case.name, case.name) for case in cases}
+        shuffled = np.random.default_rng(seed).permutation(sorted(set(patient.values()))).tolist()
+        if len(shuffled) < (folds or 2):
+            raise TrainingError(f"training and validation need {folds or 2} or more patients, not {len(shuffled)}")
+        count = min(max(1, round(len(shuffled) * share)), len(shuffled) - 1)
+        held_out = set(shuffled[fold::folds] if folds else shuffled[:count])
+        return [c for c in cases if patient[c] not in held_out], [c for c in cases if patient[c] in held_out]
+
+    def _test_names(self) -> set[str]:
+        folder = self.folder / "labelsTs"
+        return set(scans_in(folder)) if folder.is_dir() else set()
 
     def read(self, case: Case) -> tuple[Scan, np.ndarray]:
         image = read_scan(case.image)
@@ -99,8 +122,7 @@ def _stored_like(label: Scan, image: Scan) -> np.ndarray | None:
     """The label's voxels in the image's axis order, or None if the two grids differ in space."""
     to_image = np.linalg.inv(image.affine) @ label.affine
     axes = nearest_axes(to_image)
-    values = label.voxels.transpose([stored for stored, _ in axes])
-    values = values[tuple(slice(None, None, -1 if flipped else 1) for _, flipped in axes)]
+    values = reorient(label.voxels, axes)
     exact = np.diag([0.0, 0, 0, 1])
     for axis, (stored, flipped) in enumerate(axes):
         exact[2 - axis, 2 - stored] = -1 if flipped else 1

@@ -1,9 +1,9 @@
 """The training loop: step, validate, checkpoint, resume."""
 
+import shutil
 import time
 from dataclasses import asdict
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,12 @@ from tqdm import tqdm
 
 from runtime.job import segment_scan
 from train.checkpoint import Checkpoint
-from train.dataset import Case, Dataset
+from train.cluster import Cluster
+from train.dataset import Dataset
 from train.errors import TrainingError
 from train.inference import eager_backend
-from train.losses import LOSSES
-from train.metrics import dice
+from train.losses import LOSSES, reconstruction
+from train.metrics import mean_dice
 from train.networks import Sensor3D
 from train.optimiser import Optimiser
 from train.patches import Patches
@@ -26,34 +27,27 @@ from train.recipe import Recipe
 
 LAST, BEST = "last.npz", "best.npz"
 CHECKPOINT_SECONDS = 60
-# Small batches make batch norm's statistics noisy, so the end of a run trains with them fixed, as they will be used.
-FROZEN_NORM_FROM = 0.85
-NORM_SETTLES_FROM = 0.8
+LOSS_EVERY_STEPS = 50
+# The rest of a time budget is left for tuning and export.
+TRAINING_SHARE_OF_BUDGET = 0.95
+# Small batches make batch norm's statistics noisy, so the end of a run settles them, then trains with them fixed.
+NORM_SETTLES_FROM, NORM_FROZEN_FROM = 0.8, 0.85
 MAX_GRADIENT_NORM = 1.0
-
-
-def split_cases(cases: list[Case], recipe: Recipe) -> tuple[list[Case], list[Case]]:
-    """Training and validation cases."""
-    if len(cases) < 2:
-        raise TrainingError("training needs at least two cases, so that one can be held out for validation")
-    count = min(max(1, round(len(cases) * recipe.validation_share)), len(cases) - 1)
-    held_out = set(np.random.default_rng(recipe.seed).permutation(len(cases))[:count])
-    return [c for i, c in enumerate(cases) if i not in held_out], [c for i, c in enumerate(cases) if i in held_out]
+DENOISING_DEVIATION = 0.3
 
 
 class Trainer:
-    """One run, which lives in `folder`. It ends after the recipe's steps, or sooner when `minutes` are spent."""
+    """One run, which lives in `folder`. It ends after the recipe's steps or minutes, or when its patience does."""
 
-    def __init__(self, dataset: Dataset, recipe: Recipe, folder: Path, minutes: float | None = None) -> None:
-        self.dataset, self.recipe, self.folder, self.minutes = dataset, recipe, folder, minutes
-        self.training, self.validation = split_cases(dataset.cases(), recipe)
+    def __init__(self, dataset: Dataset, recipe: Recipe, folder: Path, cluster: Cluster) -> None:
+        self.dataset, self.recipe, self.folder, self.cluster = dataset, recipe, folder, cluster
+        self.training, self.validation = dataset.split(recipe.validation_share, recipe.seed, recipe.fold, recipe.folds)
         self.spec = recipe.spec(tuple(dataset.labels.values()), dataset.modality)
         self.config = recipe.network(len(dataset.labels))
-        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         torch.manual_seed(recipe.seed)
-        self.network = self.config.build().to(self.device)
+        self.network = self.config.build().to(cluster.device)
         for parameter in self.network.parameters():
-            if parameter.ndim > 2:
+            if parameter.ndim > 2:  # Channels-last, in 2D and 3D alike.
                 parameter.data = parameter.data.movedim(1, -1).contiguous().movedim(-1, 1)
         self.optimiser = Optimiser(self.network, recipe)
         self.step, self.seconds = 0, 0.0
@@ -68,85 +62,113 @@ class Trainer:
 
     @property
     def progress(self) -> float:
-        return max(self.step / self.recipe.steps, self.seconds / (60 * self.minutes) if self.minutes else 0)
+        steps, minutes = self.recipe.steps, self.recipe.minutes
+        by_time = self.seconds / (60 * minutes * TRAINING_SHARE_OF_BUDGET) if minutes else 0
+        return min(1, max(self.step / steps if steps else 0, by_time))
+
+    @property
+    def finished(self) -> bool:
+        scores, patience = self._scores(), self.recipe.patience
+        return bool(scores) and (self.progress == 1 or bool(patience and len(scores) - np.argmax(scores) > patience))
 
     def run(self) -> None:
-        started = time.monotonic() - self.seconds
-        with TemporaryDirectory(prefix="prepared-", dir=self.folder) as cache:
-            for case in self.validation:
-                self.dataset.read(case)  # A fault in one is named now, not at the first validation.
-            cases = [prepare(self.dataset, c, self.spec, Path(cache)) for c in tqdm(self.training, "preparing")]
-            batches = torch.utils.data.DataLoader(
-                Patches(cases, self.recipe),
-                self.recipe.batch,
-                sampler=range(self.step * self.recipe.batch, self.recipe.steps * self.recipe.batch),
-                num_workers=min(torch.get_num_threads(), 12) if self.device.type == "cuda" else 0,
-            )
-            losses, saved = [], self.seconds
-            with tqdm(total=100, desc="training", bar_format="{l_bar}{bar}| {elapsed}<{remaining}{postfix}") as bar:
-                for batch in batches:
-                    if self.progress >= 1 and self.history or self._out_of_patience():
-                        break
-                    losses.append(self._train_on(*batch))
-                    self.step, self.seconds = self.step + 1, time.monotonic() - started
-                    bar.set_postfix_str(f"step {self.step}, loss {np.mean(losses[-50:]):.4f}", refresh=False)
-                    bar.update(min(100 * self.progress, 100) - bar.n)
-                    validates = self.step % self.recipe.validate_every == 0 or self.progress >= 1
-                    if validates:
-                        self._validate(float(np.mean(losses)))
-                        losses = []
-                    if validates or self.seconds > saved + CHECKPOINT_SECONDS:
-                        self._checkpoint().save(self.folder / LAST)
-                        saved = self.seconds
+        if self.finished:
+            return
+        started, cache = time.monotonic() - self.seconds, self.folder / f".prepared-{self.cluster.rank}"
+        cache.mkdir(parents=True, exist_ok=True)
+        try:
+            cases = [prepare(self.dataset, c, self.spec, cache) for c in tqdm(self.training, "preparing", disable=None)]
+            self._train(self._batches(Patches(cases, self.recipe)), started)
+        finally:
+            shutil.rmtree(cache, ignore_errors=True)
 
-    def _autocast(self) -> torch.autocast:
-        if self.device.type == "cuda":
-            fast = torch.cuda.is_bf16_supported(including_emulation=False)
+    def _batches(self, patches: Patches) -> torch.utils.data.DataLoader[Any]:
+        cluster, on_gpu = self.cluster, self.cluster.device.type == "cuda"
+        first = self.step * self.recipe.batch * cluster.size + cluster.rank
+        # On a CPU the network needs every core, and a patch costs a small share of its step.
+        workers = min(12, max(2, torch.get_num_threads())) if on_gpu else 0
+        sampler = range(first, 2**62, cluster.size)
+        return torch.utils.data.DataLoader(
+            patches, self.recipe.batch, sampler=sampler, num_workers=workers, pin_memory=on_gpu
+        )
+
+    def _train(self, batches: torch.utils.data.DataLoader[Any], started: float) -> None:
+        cluster, losses, saved = self.cluster, [], self.seconds
+        network: nn.Module = self.network
+        if cluster.size > 1:
+            network = nn.parallel.DistributedDataParallel(network, find_unused_parameters=self.recipe.depth == 1)
+        layout = "{l_bar}{bar}| {elapsed}<{remaining}{postfix}"
+        with tqdm(total=1, initial=self.progress, desc="training", bar_format=layout, disable=not cluster.leads) as bar:
+            for batch in batches:
+                losses.append(self._train_on(network, *batch))
+                self.step, self.seconds = self.step + 1, cluster.agree(time.monotonic() - started)
+                bar.set_postfix_str(f"step {self.step}, loss {np.mean(losses):.4f}", refresh=False)
+                bar.update(self.progress - bar.n)
+                due = self.step % self.recipe.validate_every == 0 and self.progress > self.recipe.denoising_share
+                validates = due or self.progress == 1
+                if validates or self.step % LOSS_EVERY_STEPS == 0:
+                    self.history.append({"step": self.step, "loss": float(np.mean(losses))})
+                    losses = []
+                if validates:
+                    self.history[-1]["dice"] = cluster.agree(self._validate() if cluster.leads else 0.0)
+                    if self.history[-1]["dice"] == max(self._scores()):
+                        self._save(BEST)
+                if validates or self.seconds > saved + CHECKPOINT_SECONDS:
+                    self._save(LAST)
+                    saved = self.seconds
+                if self.finished:
+                    return
+
+    def autocast(self) -> torch.autocast:
+        """bf16 where the device has it. It needs no loss scaling."""
+        if self.cluster.device.type == "cuda":
+            native = torch.cuda.is_bf16_supported(including_emulation=False)
         else:
-            fast = torch.cpu._is_avx512_bf16_supported()
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=fast)
+            native = torch.cpu._is_avx512_bf16_supported()
+        return torch.autocast(self.cluster.device.type, torch.bfloat16, enabled=native)
 
-    def _train_on(self, image: Tensor, shares: Tensor, weight: Tensor) -> float:
-        self.network.train()
-        for module in self.network.modules():
+    def _train_on(self, network: nn.Module, *batch: Tensor) -> float:
+        network.train()
+        for module in network.modules():
             if isinstance(module, nn.BatchNorm2d | nn.BatchNorm3d) and self.progress > NORM_SETTLES_FROM:
                 module.momentum = 0.01
-                module.train(self.progress < FROZEN_NORM_FROM)
+                module.train(self.progress < NORM_FROZEN_FROM)
+        image, target, weight = (tensor.to(self.cluster.device, non_blocking=True) for tensor in batch)
+        loss_of = LOSSES[self.recipe.loss]
+        if self.progress < self.recipe.denoising_share:
+            noise = torch.randn(image.shape, generator=torch.Generator().manual_seed(self.step)).to(image.device)
+            image, target, loss_of = image + DENOISING_DEVIATION * noise, image, reconstruction
         if isinstance(self.network, Sensor3D):
             middle = slice(self.recipe.depth // 2, self.recipe.depth // 2 + 1)
-            shares, weight = shares[:, :, middle], weight[:, :, middle]
-        with self._autocast():
-            logits = self.network(image.to(self.device, memory_format=torch.channels_last_3d))
-        loss = LOSSES[self.recipe.loss](logits.float(), shares.to(self.device), weight.to(self.device))
+            target, weight = target[:, :, middle], weight[:, :, middle]
+        with self.autocast():
+            logits = network(image.to(memory_format=torch.channels_last_3d))
+        loss = loss_of(logits.float(), target, weight)
         loss.backward()
-        if not nn.utils.clip_grad_norm_(self.network.parameters(), MAX_GRADIENT_NORM).isfinite():
+        if not nn.utils.clip_grad_norm_(network.parameters(), MAX_GRADIENT_NORM).isfinite():
             raise TrainingError(f"the gradient at step {self.step} is not finite; the last checkpoint is intact")
-        self.optimiser.step(self.step, min(self.progress, 1))
+        self.optimiser.step(self.step, self.progress)
         return loss.item()
 
-    def _validate(self, loss: float) -> None:
-        backend, scores = eager_backend(self.network.eval(), self.spec.slabs), []
-        for case in self.validation:
-            scan, truth = self.dataset.read(case)
-            with self._autocast():
-                mask = segment_scan(scan, self.spec, backend).mask
-            scores.append(np.mean([dice(mask == v, truth == v) for v in range(1, self.config.classes + 1)]))
-        score = float(np.mean(scores))
-        best = all(score > earlier["dice"] for earlier in self.history)
-        self.history.append({"step": self.step, "seconds": self.seconds, "loss": loss, "dice": score})
-        tqdm.write(f"step {self.step}: loss {loss:.4f}, validation Dice {score:.4f} (worst case {min(scores):.4f})")
-        if best:
-            self._checkpoint().save(self.folder / BEST)
+    def _validate(self) -> float:
+        backend = eager_backend(self.network.eval(), self.spec.slabs)
+        with self.autocast():
+            scores = [
+                mean_dice(segment_scan(scan, self.spec, backend).mask, truth, self.config.classes)
+                for scan, truth in map(self.dataset.read, self.validation)
+            ]
+        tqdm.write(f"step {self.step}: validation Dice {np.mean(scores):.4f} (worst case {min(scores):.4f})")
+        return float(np.mean(scores))
 
-    def _out_of_patience(self) -> bool:
-        if not self.recipe.patience or not self.history:
-            return False
-        return len(self.history) - 1 - int(np.argmax([row["dice"] for row in self.history])) >= self.recipe.patience
+    def _scores(self) -> list[float]:
+        return [row["dice"] for row in self.history if "dice" in row]
 
     def _case_names(self) -> dict[str, list[str]]:
         return {"training": [c.name for c in self.training], "validation": [c.name for c in self.validation]}
 
-    def _checkpoint(self) -> Checkpoint:
-        run: dict[str, Any] = {"recipe": asdict(self.recipe), "minutes": self.minutes, "cases": self._case_names()}
-        run |= {"step": self.step, "seconds": self.seconds, "history": self.history}
-        return Checkpoint(self.config, self.spec, self.network.state_dict(), self.optimiser.state(), run)
+    def _save(self, name: str) -> None:
+        if self.cluster.leads:
+            run: dict[str, Any] = {"recipe": asdict(self.recipe), "cases": self._case_names()}
+            run |= {"step": self.step, "seconds": self.seconds, "history": self.history}
+            state = self.network.state_dict(), self.optimiser.state()
+            Checkpoint(self.config, self.spec, *state, run).save(self.folder / name)

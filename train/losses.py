@@ -39,6 +39,11 @@ def weighted_dice(logits: Tensor, shares: Tensor, weight: Tensor) -> Tensor:
     return -(class_weights * _dice(logits, shares, weight, smooth=1e-6)).sum()
 
 
+def reconstruction(logits: Tensor, image: Tensor, weight: Tensor) -> Tensor:
+    """For denoising: every output, through a sigmoid, should be the clean image."""
+    return torch.nn.functional.binary_cross_entropy_with_logits(logits, image.clamp(0, 1).expand_as(logits), weight)
+
+
 LOSSES: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
     "dice_and_cross_entropy": dice_and_cross_entropy,
     "cross_entropy": cross_entropy,

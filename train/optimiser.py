@@ -37,8 +37,7 @@ class Optimiser:
 
     def step(self, step: int, progress: float) -> None:
         for parameter, view in self._matrices:
-            assert parameter.grad is not None
-            view.grad = parameter.grad.movedim(1, -1).reshape(view.shape)
+            view.grad = None if parameter.grad is None else parameter.grad.movedim(1, -1).reshape(view.shape)
         for part in self._parts:
             part.param_groups[0]["lr"] = self.rate(step, progress)
             part.step()

@@ -1,7 +1,7 @@
 """Every setting of a training run, and the TOML files that hold them."""
 
 import tomllib
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -35,28 +35,38 @@ class Recipe:
     recurrence: Recurrence = "bidirectional"
     context_mm: float | None = None
     plane_size: int | None = None
-    threshold: float = 0.5
-    clean_up: CleanUp = CleanUp()
+    threshold: float | None = None
+    clean_up: CleanUp | None = None
     loss: Literal["dice_and_cross_entropy", "cross_entropy", "weighted_dice"] = "dice_and_cross_entropy"
     optimiser: Literal["muon", "adam"] = "muon"
     learning_rate: float = 0.004
     decay: float | None = None
-    steps: int = 10_000
+    steps: int | None = None
+    minutes: float | None = None
+    denoising_share: float = 0
     validate_every: int = 1000
     patience: int | None = None
     validation_share: float = 0.1
+    folds: int | None = None
+    fold: int = 0
     foreground_share: float = 0.6
-    augmentation: Augmentation = Augmentation()
+    augmentation: Augmentation = field(default_factory=Augmentation)
     seed: int = 0
 
     def __post_init__(self) -> None:
         multiple = self.slabs.plane_multiple
         if any(size < 1 or size % multiple for size in self.patch):
             raise TrainingError(f"the patch's sides must be multiples of {multiple}, not {self.patch}")
-        if min(self.batch, self.steps, self.validate_every, self.learning_rate) <= 0 or self.seed < 0:
-            raise TrainingError("batch, steps, validate_every and learning_rate must be positive, and seed 0 or more")
-        if not 0 < self.validation_share < 1:
-            raise TrainingError(f"validation_share must be between 0 and 1, not {self.validation_share}")
+        for name in ("batch", "steps", "minutes", "validate_every", "learning_rate", "patience"):
+            if (value := getattr(self, name)) is not None and not value > 0:
+                raise TrainingError(f"{name} must be positive, not {value}")
+        for name in ("validation_share", "foreground_share", "denoising_share"):
+            if not 0 <= getattr(self, name) < 1:
+                raise TrainingError(f"{name} must be at least 0 and under 1, not {getattr(self, name)}")
+        if min(self.seed, self.decay or 0, *asdict(self.augmentation).values()) < 0:
+            raise TrainingError("seed, decay and the augmentation's strengths cannot be negative")
+        if self.folds is not None and self.folds < 2:
+            raise TrainingError(f"cross-validation needs two or more folds, not {self.folds}")
 
     @classmethod
     def from_settings(cls, settings: dict[str, Any]) -> "Recipe":
@@ -84,8 +94,8 @@ class Recipe:
             self.normalisation,
             self.slabs,
             self.plane_size,
-            self.threshold,
-            self.clean_up,
+            0.5 if self.threshold is None else self.threshold,
+            self.clean_up or CleanUp(),
         )
 
 

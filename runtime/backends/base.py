@@ -1,12 +1,23 @@
 """What the pipeline asks of a backend."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
+from runtime.errors import BackendError, SegmentationError
+from runtime.model import HALF_TOLERANCE, Model, relative_error
+
 Shape = tuple[int, ...]
+Network = Callable[[np.ndarray], np.ndarray]
 MAX_PLANE = 512
+MAX_TENSOR_ELEMENTS = 2**31 - 1
+CPU_MEMORY_BYTES = 8 * 2**30
+# Tensors of the largest size that are alive at once, with a convolution's workspace: an estimate.
+LIVE_TENSORS = 5
 
 
 class Lane(ABC):
@@ -33,7 +44,7 @@ class Lane(ABC):
 class BlockingLane(Lane):
     """A lane over a function from [1, 1, depth, height, width] to [1, classes, kept slices, height, width]."""
 
-    def __init__(self, network: Callable[[np.ndarray], np.ndarray]) -> None:
+    def __init__(self, network: Network) -> None:
         self._network = network
         self._slab = np.empty(0, np.float32)
 
@@ -49,14 +60,70 @@ class BlockingLane(Lane):
         return np.ascontiguousarray(self._network(self._slab[None, None])[0])
 
 
+class BackgroundLane(BlockingLane):
+    """The same, computed on a worker thread."""
+
+    def __init__(self, network: Network, worker: Executor) -> None:
+        super().__init__(network)
+        self._worker = worker
+
+    def start(self) -> None:
+        self._logits = self._worker.submit(super().wait)
+
+    def wait(self) -> np.ndarray:
+        return self._logits.result()
+
+
 class Backend:
-    """Runs a model's graph on slabs whose planes are at most `max_plane` voxels a side, for one caller at a time."""
+    """Runs a model's graph on slabs whose planes are at most `max_plane` voxels a side, for one caller at a time.
+
+    `resources` is unwound on `close`.
+    """
 
     def __init__(
-        self, name: str, device: str, precision: str, lanes: Sequence[Lane], max_plane: int = MAX_PLANE
+        self,
+        name: str,
+        device: str,
+        precision: str,
+        lanes: Sequence[Lane],
+        max_plane: int = MAX_PLANE,
+        resources: ExitStack | None = None,
     ) -> None:
         self.name, self.device, self.precision = name, device, precision
         self.lanes, self.max_plane = list(lanes), max_plane
+        self._resources = resources or ExitStack()
 
     def close(self) -> None:
+        self._resources.close()
         self.lanes.clear()
+
+    def verified(self, model: Model) -> "Backend":
+        """Itself, if every lane reproduces the model's stored reference. Otherwise it closes and raises."""
+        with ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            probe, expected = model.reference()
+            error = max(relative_error(lane.run(probe), expected) for lane in self.lanes)
+            if error > HALF_TOLERANCE:
+                raise BackendError(f"its output is {error:.1%} off the model's reference, so it is refused")
+            on_failure.pop_all()
+        return self
+
+
+def largest_plane(model: Model, memory_bytes: int, bytes_per_element: int) -> int:
+    """The side of the largest square plane that fits in this memory, in steps that keep cache keys stable."""
+    elements = min(MAX_TENSOR_ELEMENTS, memory_bytes / (LIVE_TENSORS * bytes_per_element))
+    side = math.isqrt(int(elements / model.elements_per_pixel)) // 64 * 64
+    if not side:
+        raise BackendError(f"{memory_bytes >> 20} MiB of free memory is too little for this model")
+    return min(side, MAX_PLANE)
+
+
+@contextmanager
+def blamed_on(backend: str) -> Iterator[None]:
+    """The libraries share no base class of errors."""
+    try:
+        yield
+    except SegmentationError:
+        raise
+    except Exception as error:
+        raise BackendError(f"{backend} failed: {error}") from error

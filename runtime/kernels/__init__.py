@@ -1,6 +1,7 @@
 """Numba kernels. They release the GIL and use no thread pool, so any thread may call them."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import numba
@@ -11,8 +12,6 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 def kernel(function: Function) -> Function:
     """Compile on first use, and cache on disk where any folder is writable."""
     compiled = numba.njit(nogil=True, error_model="numpy")(function)
-    try:
+    with suppress(RuntimeError):
         compiled.enable_caching()
-    except RuntimeError:
-        pass
     return cast(Function, compiled)

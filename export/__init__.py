@@ -1,0 +1,1 @@
+"""Trained network -> inference graph -> verified model file."""

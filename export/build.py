@@ -1,0 +1,117 @@
+"""`python -m export.build`: a trained network to a verified model file, and to a TensorRT engine."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from export.convert import PRECISIONS, from_model, to_model_file
+from export.untrained import CARD, untrained
+from runtime.backends import has_nvidia_driver, open_backend
+from runtime.backends.base import blamed_on, largest_plane
+from runtime.backends.engine import build_engine, import_tensorrt
+from runtime.command import positive_integer, run_command
+from runtime.errors import BackendError, ModelError
+from runtime.files import atomic_output, check_output
+from runtime.model import Model
+from runtime.spec import ModelSpec
+from train.card import describe
+from train.checkpoint import Checkpoint
+from train.networks import ARCHITECTURES, Network, NetworkConfig
+
+SHIPPED_WEIGHTS = {"dense_unet3d": "brain", "sensor3d": "liver"}
+SIZES = ("width", "depth", "keep", "classes")
+# An engine that is built away from its GPU is planned for a card of the GTX 1080 Ti's class.
+ASSUMED_GPU_BYTES = 8 * 2**30
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m export.build", description=__doc__)
+    parser.add_argument("--arch", choices=ARCHITECTURES, help="alone, takes that architecture's shipped weights")
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--checkpoint", type=Path, help="a checkpoint of train.fit, or a .slabseg file")
+    source.add_argument("--random-weights", action="store_true", help="the paper's size, untrained: for timing only")
+    for size in SIZES:
+        parser.add_argument(f"--{size}", type=positive_integer, help="with --random-weights")
+    parser.add_argument("--card", type=Path, help="a UTF-8 Markdown file to store as the model's card")
+    parser.add_argument("-o", "--output", type=Path, help="the model file (default: ARCH.slabseg)")
+    parser.add_argument("--onnx", type=Path, help="also write a plain ONNX graph, for other tools")
+    parser.add_argument("--onnx-precision", choices=PRECISIONS, default="fp32")
+    parser.add_argument("--no-engine", action="store_true", help="do not compile a TensorRT engine")
+    return run_command(parser, _build, argv)
+
+
+def _build(arguments: argparse.Namespace) -> None:
+    network, config, spec, card = _source(arguments)
+    if arguments.card:
+        try:
+            card = arguments.card.read_text(encoding="utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise ModelError(f"the card {arguments.card} is not UTF-8 text") from error
+    inputs = [path for path in (arguments.checkpoint, arguments.card) if path]
+    output = check_output(arguments.output or f"{config.arch}.slabseg", inputs)
+    if output.suffix != ".slabseg" or (arguments.onnx and check_output(arguments.onnx, inputs).suffix != ".onnx"):
+        raise ModelError("the model file's name must end in .slabseg, and a plain graph's in .onnx")
+    model = write_model(network, config, spec, card, output)
+    if arguments.onnx:
+        _write(arguments.onnx, model.graph(arguments.onnx_precision).SerializeToString())
+    if not arguments.no_engine:
+        _compile(model, output.with_suffix(".engine"))
+
+
+def write_model(network: Network, config: NetworkConfig, spec: ModelSpec, card: str, path: Path) -> Model:
+    data, measured = to_model_file(network, config, spec, card)
+    print(
+        f"against PyTorch: FP32 within {measured['fp32']:.1e}, FP16 within {measured['fp16']:.2%} of the logits' range;"
+        f" largest activation {measured['activation']:.3g}"
+    )
+    _write(path, data)
+    return Model.from_bytes(data)
+
+
+def _source(arguments: argparse.Namespace) -> tuple[Network, NetworkConfig, ModelSpec, str]:
+    sizes = {size: getattr(arguments, size) for size in SIZES if getattr(arguments, size)}
+    if not arguments.arch and not arguments.checkpoint:
+        raise ModelError("name an --arch or a --checkpoint")
+    if arguments.random_weights:
+        return *untrained(arguments.arch, **sizes), CARD
+    if sizes:
+        raise ModelError(f"--{next(iter(sizes))} goes with --random-weights: trained weights fix their own sizes")
+    if not arguments.checkpoint and arguments.arch not in SHIPPED_WEIGHTS:
+        raise ModelError(
+            f"no {arguments.arch} weights are shipped; give a --checkpoint, or --random-weights for timing"
+        )
+    if arguments.checkpoint and arguments.checkpoint.suffix != ".slabseg":
+        checkpoint = Checkpoint.load(arguments.checkpoint)
+        network, config, spec, card = checkpoint.network(), checkpoint.config, checkpoint.spec, describe(checkpoint)
+    else:
+        model = Model.load(arguments.checkpoint or SHIPPED_WEIGHTS[arguments.arch])
+        (network, config), spec, card = from_model(model), model.spec, model.card
+    if arguments.arch not in (None, config.arch):
+        raise ModelError(f"{arguments.checkpoint} holds a {config.arch}, not a {arguments.arch}")
+    return network, config, spec, card
+
+
+def _compile(model: Model, path: Path) -> None:
+    try:
+        library = import_tensorrt()
+    except BackendError:
+        print("no engine: install slabseg's [tensorrt] extra (needs a GPU) or [rtx] extra (builds anywhere) to get one")
+        return
+    if has_nvidia_driver():
+        open_backend(model, "tensorrt").close()
+        print("the FP16 engine for this GPU is built, verified and cached")
+    elif library.__name__ == "tensorrt_rtx":
+        with blamed_on("tensorrt"):
+            _write(path, build_engine(library, model, largest_plane(model, ASSUMED_GPU_BYTES, 2), for_this_gpu=False))
+    else:
+        print("no engine: TensorRT needs a GPU to build one, which it will do on first use; the [rtx] extra needs none")
+
+
+def _write(path: Path, data: bytes) -> None:
+    with atomic_output(path) as partial:
+        partial.write_bytes(data)
+    print(f"wrote {path} ({len(data) / 1e6:.1f} MB)")
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

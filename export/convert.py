@@ -1,0 +1,67 @@
+"""Between PyTorch networks and model files."""
+
+import copy
+import math
+from dataclasses import asdict, replace
+
+import numpy as np
+import onnx
+import torch
+
+from export.builder import GraphBuilder
+from export.sensor3d import lower_sensor3d
+from export.unet import lower_unet
+from export.verify import probes, verify
+from runtime.errors import ModelError
+from runtime.model import Model, Precision, pack
+from runtime.spec import ModelSpec
+from train.inference import kept_logits
+from train.networks import Network, NetworkConfig, Sensor3D, fold_batch_norm
+
+PRECISIONS: tuple[Precision, ...] = ("fp32", "fp16")
+
+
+def to_model_file(
+    network: Network, config: NetworkConfig, spec: ModelSpec, card: str
+) -> tuple[bytes, dict[str, float]]:
+    """The bytes of a verified model file, and what `verify` measured."""
+    trained = copy.deepcopy(network).cpu().eval()
+    stored = copy.deepcopy(trained)
+    fold_batch_norm(stored)
+    weights = {name: tensor.numpy() for name, tensor in stored.half().state_dict().items()}
+    for name, tensor in weights.items():
+        if not np.isfinite(tensor).all():
+            raise ModelError(f"the network would overflow FP16: {name} is too large, or not finite")
+    stored.float()
+
+    graph = GraphBuilder(weights)
+    logits = lower_sensor3d(graph, stored) if isinstance(stored, Sensor3D) else lower_unet(graph, stored, spec.slabs)
+    graphs = {precision: graph.serialise(logits, spec, precision) for precision in PRECISIONS}
+    probe = probes(spec)[0]
+    reference = probe.astype(np.float16), kept_logits(stored, spec.slabs, probe[None, None])[0]
+    largest = max(map(math.prod, tensor_shapes(onnx.load_model_from_string(graphs["fp32"]), probe.shape).values()))
+    description = asdict(replace(config, batch_norm=False))
+    data = pack(spec, card, description, weights, graphs, graph.assemblies, largest / probe[0].size, reference)
+    return data, verify(Model.from_bytes(data), trained, stored)
+
+
+def from_model(model: Model) -> tuple[Network, NetworkConfig]:
+    """The network in a model file, with its batch norm folded."""
+    try:
+        config = NetworkConfig(**model.network)
+        with torch.device("meta"):  # Takes no memory, whatever size the manifest claims.
+            network = config.build()
+        weights = {name: torch.tensor(tensor, dtype=torch.float32) for name, tensor in model.weights().items()}
+        network.load_state_dict(weights, assign=True)
+    except (TypeError, RuntimeError) as error:
+        raise ModelError(f"the weights of {model.spec.name} do not fit its network: {error}") from error
+    return network.eval(), config
+
+
+def tensor_shapes(model: onnx.ModelProto, slab: tuple[int, ...]) -> dict[str, list[int]]:
+    """The shape of each intermediate tensor, for one shape of slab."""
+    model = copy.deepcopy(model)
+    for dimension, size in zip(model.graph.input[0].type.tensor_type.shape.dim[2:], slab, strict=True):
+        dimension.dim_value = size
+    inferred = onnx.shape_inference.infer_shapes(model, strict_mode=True).graph.value_info
+    return {value.name: [d.dim_value for d in value.type.tensor_type.shape.dim] for value in inferred}
