@@ -1,6 +1,5 @@
 """Tables of metrics by case and class: their summary, their files, and the comparison of two."""
 
-import csv
 import json
 import math
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ import numpy as np
 from scipy.stats import wilcoxon
 
 from runtime.files import atomic_output
+from runtime.spreadsheet import write_csv
 from train.errors import TrainingError
 
 LOWER_IS_BETTER = ("voe", "average_hausdorff_mm", "hd95_mm")
@@ -45,11 +45,8 @@ def summarise(scores: list[Score]) -> dict[str, dict[str, dict[str, Any]]]:
 def write_scores(scores: list[Score], folder: Path) -> None:
     """`scores.csv` and `scores.json`. An undefined metric is an empty cell, or null."""
     rows = [{name: None if math.isnan(value) else value for name, value in s.metrics.items()} for s in scores]
-    with atomic_output(folder / "scores.csv") as partial, partial.open("w", newline="", encoding="utf-8-sig") as file:
-        writer = csv.writer(file)
-        writer.writerow(["case", "label", *rows[0]])
-        writer.writerows([_text(s.case), _text(s.label), *row.values()] for s, row in zip(scores, rows, strict=True))
     cases = [{"case": s.case, "label": s.label, **row} for s, row in zip(scores, rows, strict=True)]
+    write_csv(folder / "scores.csv", list(cases[0]), (case.values() for case in cases))
     with atomic_output(folder / "scores.json") as partial:
         partial.write_text(json.dumps({"summary": summarise(scores), "cases": cases}, indent=1))
 
@@ -71,8 +68,3 @@ def compare(scores: list[Score], others: dict[tuple[str, str], float]) -> dict[s
     for score in scores:
         gains.setdefault(score.label, []).append(score.metrics["dice"] - others[score.case, score.label])
     return {label: (float(np.mean(g)), float(wilcoxon(g).pvalue) if any(g) else 1.0) for label, g in gains.items()}
-
-
-def _text(cell: str) -> str:
-    """Keep a spreadsheet from running a name as a formula."""
-    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
