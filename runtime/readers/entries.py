@@ -90,7 +90,7 @@ def folder_entries(folder: Path, *, nested: bool = True) -> list[Entry]:
             for child in children:
                 count += 1
                 _check_count(count, folder)
-                if _is_clutter(child.name):
+                if is_clutter(child.name):
                     continue
                 path = parent / child.name
                 if child.is_file():
@@ -115,7 +115,7 @@ def zip_entries(path: Path) -> Iterator[list[Entry]]:
         index: dict[Path, zipfile.ZipInfo] = {}
         for member in members:
             parts = [part for part in member.filename.replace("\\", "/").split("/") if part not in ("", ".", "..")]
-            if member.is_dir() or any(map(_is_clutter, parts)):
+            if member.is_dir() or any(map(is_clutter, parts)):
                 continue
             # zipfile puts no bound on what one read of the other methods expands to.
             if member.flag_bits & 1 or member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
@@ -125,7 +125,7 @@ def zip_entries(path: Path) -> Iterator[list[Entry]]:
         yield [Member(name, archive, index) for name in sorted(index)]
 
 
-def _is_clutter(name: str) -> bool:
+def is_clutter(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
 
 

@@ -48,8 +48,7 @@ def read(entry: Entry) -> Scan:
 
     dtype = np.dtype((">" if is_set("BinaryDataByteOrderMSB") else "<") + code)
     encoding: Encoding = "zlib" if is_set("CompressedData") else "raw" if is_set("BinaryData", "True") else "text"
-    name = header["ElementDataFile"]
-    data_file, start = (entry, start) if name.upper() == "LOCAL" else (entry.data_file(name), 0)
+    data_file, start = _voxels_at(entry, header, start)
     header_size = int(header.get("HeaderSize", 0))
     start, skip = (header_size, 0) if header_size > 0 else (start, header_size)
     return Scan(
@@ -59,6 +58,15 @@ def read(entry: Entry) -> Scan:
         files=tuple(dict.fromkeys((entry.on_disk, data_file.on_disk))),
         warnings=() if "TransformMatrix" in header else (unknown_orientation("LPS"),),
     )
+
+
+def voxel_file(entry: Entry) -> Entry:
+    return _voxels_at(entry, *_read_header(entry))[0]
+
+
+def _voxels_at(entry: Entry, header: dict[str, str], header_end: int) -> tuple[Entry, int]:
+    name = header["ElementDataFile"]
+    return (entry, header_end) if name.upper() == "LOCAL" else (entry.data_file(name), 0)
 
 
 def _read_header(entry: Entry) -> tuple[dict[str, str], int]:

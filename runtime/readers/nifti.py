@@ -20,6 +20,10 @@ _UNITS = {1: "m", 3: "um"}
 _ANALYZE_ORIENTATIONS = dict(enumerate(("LAS", "LSA", "ASL", "LPS", "LIA", "AIL")))
 
 
+def voxel_file(entry: Entry) -> Entry:
+    return pair_member(entry, ".img") or entry
+
+
 def read(entry: Entry) -> Scan:
     header_file = pair_member(entry, ".hdr") or entry
     header = _read_header(header_file)
@@ -32,7 +36,7 @@ def read(entry: Entry) -> Scan:
         raise ScanError(f"{entry} holds {header.get_value_label('datatype')} voxels, not one real number each")
 
     is_nifti = isinstance(header, Nifti1Header)
-    data_file = pair_member(entry, ".img") or entry
+    data_file = voxel_file(entry)
     offset = header.get_data_offset()
     if is_nifti and data_file == header_file:
         offset = max(offset, header.single_vox_offset)

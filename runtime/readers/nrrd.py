@@ -65,10 +65,18 @@ def read(entry: Entry) -> Scan:
     if code is None or encoding is None:
         raise ScanError(f"{entry} holds {header['type']!r} voxels as {header['encoding']!r}, which cannot be read")
     dtype = np.dtype((">" if header.get("endian", "").lower() == "big" else "<") + code)
-    data_file, start = (entry.data_file(header["datafile"]), 0) if "datafile" in header else (entry, start)
+    data_file, start = _voxels_at(entry, header, start)
     start = _after_lines(data_file, start, header.get("lineskip", 0))
     voxels = read_voxels(data_file, shape, dtype, encoding, start, header.get("byteskip", 0))
     return Scan(voxels, affine, files=tuple(dict.fromkeys((entry.on_disk, data_file.on_disk))), warnings=warnings)
+
+
+def voxel_file(entry: Entry) -> Entry:
+    return _voxels_at(entry, *_read_header(entry))[0]
+
+
+def _voxels_at(entry: Entry, header: dict[str, Any], header_end: int) -> tuple[Entry, int]:
+    return (entry.data_file(header["datafile"]), 0) if "datafile" in header else (entry, header_end)
 
 
 def _read_header(entry: Entry) -> tuple[dict[str, Any], int]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 
 from runtime.errors import ScanError
 from runtime.readers.entries import Entry, Member, folder_entries, zip_entries
@@ -11,7 +12,7 @@ from runtime.readers.formats import Format, by_format, identify, is_image_of_pai
 from runtime.readers.guards import refusing
 from runtime.scan import Scan
 
-_VOLUME_READERS = {Format.NIFTI: "nifti", Format.NRRD: "nrrd", Format.METAIMAGE: "metaimage"}
+VOLUME_READERS = {Format.NIFTI: "nifti", Format.NRRD: "nrrd", Format.METAIMAGE: "metaimage"}
 _FORMATS = "DICOM, NIfTI (.nii, .nii.gz), Analyze (.hdr), NRRD (.nrrd, .nhdr), MetaImage (.mha, .mhd) and PNG stacks"
 
 
@@ -32,12 +33,20 @@ def read_path(path: Path, options: Options) -> Scan:
         return _read_collection(folder_entries(path), path, options)
     if not path.is_file():
         raise ScanError(f"{path} is not a regular file or a folder" if path.exists() else f"{path} does not exist")
-    entry = Entry(path)
     if path.name.upper() == "DICOMDIR":
         return read_path(path.parent, options)
+    return read_entry(Entry(path), options)
+
+
+def read_entry(entry: Entry, options: Options) -> Scan:
     if entry.size == 0:
-        raise ScanError(f"{path} is empty")
+        raise ScanError(f"{entry} is empty")
     return _read_file(entry, identify(entry), options)
+
+
+def volume_reader(kind: Format) -> ModuleType:
+    """The module with the format's `read` and `voxel_file`."""
+    return import_module(f"runtime.readers.{VOLUME_READERS[kind]}")
 
 
 def _read_file(entry: Entry, kind: Format | None, options: Options) -> Scan:
@@ -56,13 +65,13 @@ def _read_file(entry: Entry, kind: Format | None, options: Options) -> Scan:
 
         return read_file(entry, options.series)
     with refusing(entry):
-        return import_module(f"runtime.readers.{_VOLUME_READERS[kind]}").read(entry)
+        return volume_reader(kind).read(entry)
 
 
 def _read_collection(entries: list[Entry], name: Path, options: Options) -> Scan:
     """DICOM comes first, then a lone volume file, then PNG: the later ones are often derived from the earlier."""
     found = by_format(entries)
-    whole = [(entry, kind) for kind in _VOLUME_READERS for entry in found[kind] if not is_image_of_pair(entry)]
+    whole = [(entry, kind) for kind in VOLUME_READERS for entry in found[kind] if not is_image_of_pair(entry)]
     whole = whole or [(entry, Format.ZIP) for entry in found[Format.ZIP]]
 
     if found[Format.PNG] and (options.spacing is not None or not (found[Format.DICOM] or whole)):

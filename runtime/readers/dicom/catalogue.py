@@ -68,13 +68,18 @@ class _Fault:
 
 @dataclass
 class Catalogue:
-    """Add the instances, then `choose`."""
+    """Add the instances, then call one of `choose`, `take` and `volumes`, once."""
 
     name: object
     instances: list[Instance] = field(default_factory=list)
     _frames: list[Frame] = field(default_factory=list)
     _faults: list[_Fault] = field(default_factory=list)
     _set_aside: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def fault(self) -> str | None:
+        """What is wrong with the first damaged file."""
+        return self._faults[0].message if self._faults else None
 
     def add(self, parse: Callable[[], Instance | None], entry: Entry | None = None) -> None:
         instance = None
@@ -90,10 +95,10 @@ class Catalogue:
 
     def choose(self, series: str | None, named: Instance | None, others: list[Entry]) -> tuple[Stack, list[str]]:
         """The stack meant, and warnings. `named` is a file that the user named; `others` are not DICOM."""
-        everything = self._volumes()
+        everything = self.volumes()
         volumes = everything if named is None else _around(named, everything)
         if not volumes:
-            raise ScanError(self._faults[0].message if self._faults else self._why_no_volume())
+            raise ScanError(self.fault or self.why_no_volume())
         if series is None:
             meant = [volume for volume in volumes if not volume.is_scout] or volumes
             if named is not None:
@@ -107,9 +112,17 @@ class Catalogue:
         self._check_complete(meant[0], others)
         return meant[0].stack, self._warnings()
 
-    def _volumes(self) -> list[Volume]:
+    def take(self, key: str, others: list[Entry]) -> tuple[Stack, list[str]]:
+        """As `choose`, for a key that was listed earlier. Its refusals quote no series' description."""
+        volume = next((volume for volume in self.volumes() if volume.key == key), None)
+        if volume is None:
+            raise ScanError(self.fault or f"{self.name} no longer holds the volume {key}")
+        self._check_complete(volume, others)
+        return volume.stack, self._warnings()
+
+    def volumes(self) -> list[Volume]:
         volumes = []
-        identities = {instance: _series_identity(instance.tags) for instance in self.instances}
+        identities = {instance: series_identity(instance.tags) for instance in self.instances}
         for identity, frames in grouped(self._frames, lambda frame: identities[frame.instance]).items():
             try:
                 stacks = list(stacks_of(frames))
@@ -136,7 +149,7 @@ class Catalogue:
             if entry.name_pattern in patterns:
                 raise ScanError(f"{entry} is named like a slice, but is empty, cut short or not DICOM")
 
-    def _why_no_volume(self) -> str:
+    def why_no_volume(self) -> str:
         found = "; ".join(f"{kind} ({count}x)" for kind, count in self._set_aside.items())
         return f"{self.name} holds no volume, only {found or 'DICOM objects that are not images'}"
 
@@ -145,7 +158,7 @@ class Catalogue:
         return [f"set aside: {kind} ({count}x)" for kind, count in counts.items()]
 
 
-def _series_identity(tags: Dataset) -> str:
+def series_identity(tags: Dataset) -> str:
     keywords = _SERIES_TAGS if text(tags, "SeriesInstanceUID") else _SERIES_TAGS + _STAND_INS_FOR_BLANK_UID
     return "\n".join(map(partial(text, tags), keywords))
 
@@ -155,7 +168,7 @@ def _entries(volume: Volume) -> set[Entry]:
 
 
 def _around(named: Instance, volumes: list[Volume]) -> list[Volume]:
-    return [volume for volume in volumes if _series_identity(volume.tags) == _series_identity(named.tags)]
+    return [volume for volume in volumes if series_identity(volume.tags) == series_identity(named.tags)]
 
 
 def _matching(series: str, volumes: list[Volume]) -> list[Volume]:

@@ -1,0 +1,66 @@
+"""Folders of scans, and a model file whose right answer is known."""
+
+import csv
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import nibabel
+import numpy as np
+from onnx import TensorProto, helper, numpy_helper
+
+from runtime import read_scan
+from runtime.model import INPUT, OUTPUT, pack
+from runtime.spec import Slabs
+from tests.phantoms import THRESHOLD_SPEC, phantom
+
+ROOT = Path(__file__).parents[1]
+
+
+def save_threshold_model(path, level=0.5):
+    """It marks the voxels over 100 times `level`, in any modality, and can stream."""
+    slab, logits = (helper.make_tensor_value_info(n, TensorProto.FLOAT, [1, 1, "z", "y", "x"]) for n in (INPUT, OUTPUT))
+    offset = numpy_helper.from_array(np.array(-level, np.float32), "offset")
+    graph = helper.make_graph([helper.make_node("Add", [INPUT, "offset"], [OUTPUT])], "add", [slab], [logits], [offset])
+    onnx = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)]).SerializeToString()
+    spec = replace(THRESHOLD_SPEC, modality="any", slabs=Slabs(4, 4, any_depth=True))
+    probe = np.random.default_rng(0).random((4, 16, 16), np.float32)
+    weights, graphs = {"unused": np.zeros(1)}, {"fp32": onnx, "fp16": onnx}
+    path.write_bytes(pack(spec, "A threshold.", {}, weights, graphs, {}, 4, (probe, probe[None] - level)))
+    return path
+
+
+def numbered_scan(number):
+    """Each number has its own shape, so a mask shows which scan it came from."""
+    return phantom((6, 12, 10 + number))
+
+
+def save_nifti(scan, path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    nibabel.save(nibabel.Nifti1Image(scan.voxels.T, np.diag([-1, -1, 1, 1]) @ scan.affine), path)
+    return path
+
+
+def table(folder):
+    with (folder / "volumes.csv").open(newline="", encoding="utf-8-sig") as file:
+        return list(csv.DictReader(file))
+
+
+def statuses(folder):
+    return {row["scan"]: row["status"] for row in table(folder)}
+
+
+def assert_mask_of(scan, row, folder):
+    assert row["status"] == "done", row
+    np.testing.assert_array_equal(read_scan(folder / row["mask"]).voxels, scan.voxels > 50)
+    assert abs(float(row["bright_ml"]) - (scan.voxels > 50).sum() * scan.voxel_ml) < 1e-3
+
+
+def python(*arguments, **variables):
+    """Options for subprocess that run this checkout."""
+    return {
+        "args": [sys.executable, *map(str, arguments)],
+        "env": os.environ | {"PYTHONPATH": str(ROOT)} | variables,
+        "text": True,
+    }
