@@ -9,6 +9,7 @@ from pathlib import Path
 from numba.core import event
 
 from runtime.backends import CANDIDATES, open_backend
+from runtime.batch.command import add_batch_command
 from runtime.command import add_backend_options, positive_number, run_command
 from runtime.errors import BackendError
 from runtime.files import check_output
@@ -51,6 +52,8 @@ def _parser() -> argparse.ArgumentParser:
     segment.add_argument("--slices", type=slice_range, metavar="A:B", help="only slices A to B-1, counted from 0")
     for name, (metavar, description) in EXTRA_OUTPUTS.items():
         segment.add_argument(f"--{name.replace('_', '-')}", metavar=metavar, help=description)
+
+    add_batch_command(commands)
 
     info = commands.add_parser("info", help="a model's card, or the backends that are usable here")
     info.set_defaults(action=_info)

@@ -1,0 +1,1 @@
+"""`slabseg batch`: every scan under a folder, on this machine or on a Ray cluster."""

@@ -1,0 +1,30 @@
+"""The subcommand's options. The rest of the package is imported only when it runs."""
+
+import argparse
+from pathlib import Path
+
+from runtime.command import add_backend_options
+
+EXTRA_ENDINGS = {"report": ".json", "preview": ".png", "mesh": ".stl", "dicom-seg": ".seg.dcm", "rtstruct": ".rt.dcm"}
+
+
+def add_batch_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    batch = commands.add_parser("batch", help="segment every scan under a folder; run it again to resume")
+    batch.set_defaults(action=_batch)
+    batch.add_argument("folder", type=Path, help="searched for volume files, DICOM series and zips")
+    batch.add_argument("--model", required=True, help="a shipped model's name (see info), or a .slabseg file")
+    batch.add_argument("-o", "--output", required=True, type=Path, metavar="FOLDER", help="for masks and volumes.csv")
+    add_backend_options(batch)
+    batch.add_argument(
+        "--also", nargs="+", default=[], choices=EXTRA_ENDINGS, metavar="KIND", help="for each scan: %(choices)s"
+    )
+    batch.add_argument("--ray", metavar="ADDRESS", help="run on a Ray cluster: HOST:PORT, auto, or local to start one")
+
+
+def _batch(arguments: argparse.Namespace) -> None:
+    from runtime.batch.run import run_batch
+    from runtime.batch.worker import Settings
+    from runtime.model import Model
+
+    settings = Settings(Model.load(arguments.model), arguments.backend, arguments.device, arguments.threads)
+    run_batch(arguments.folder, arguments.output, settings, arguments.also, arguments.ray)
