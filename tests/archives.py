@@ -22,7 +22,8 @@ def save_threshold_model(path, level=0.5):
     """It marks the voxels over 100 times `level`, in any modality, and can stream."""
     slab, logits = (helper.make_tensor_value_info(n, TensorProto.FLOAT, [1, 1, "z", "y", "x"]) for n in (INPUT, OUTPUT))
     offset = numpy_helper.from_array(np.array(-level, np.float32), "offset")
-    graph = helper.make_graph([helper.make_node("Add", [INPUT, "offset"], [OUTPUT])], "add", [slab], [logits], [offset])
+    nodes = [helper.make_node("Relu", [INPUT], ["bright"]), helper.make_node("Add", ["bright", "offset"], [OUTPUT])]
+    graph = helper.make_graph(nodes, "threshold", [slab], [logits], [offset])
     onnx = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)]).SerializeToString()
     spec = replace(THRESHOLD_SPEC, modality="any", slabs=Slabs(4, 4, any_depth=True))
     probe = np.random.default_rng(0).random((4, 16, 16), np.float32)

@@ -2,13 +2,17 @@
 
 import logging
 import os
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
 from unittest.mock import patch
+from urllib.parse import urlsplit
 
 from runtime.errors import BackendError
 from runtime.optional import require
+
+CONNECT_TIMEOUT_S = 20
 
 
 @contextmanager
@@ -20,11 +24,14 @@ def connected_ray(address: str) -> Iterator[ModuleType]:
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     ray = require("ray", "ray")
     try:
+        # Ray would go on trying a dead address for minutes.
+        if (head := urlsplit(f"//{address}")).port:
+            socket.create_connection((head.hostname, head.port), CONNECT_TIMEOUT_S).close()
         # Even with the dashboard and the usage reports off, Ray starts the dashboard's process, which asks three
         # clouds' metadata servers where it is. No option stops that. Ray runs on when it gets no such process.
         with patch("ray._private.services.start_api_server", return_value=(None, None)):
             ray.init(address, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
-    except (OSError, RuntimeError, ValueError) as error:
+    except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
         raise BackendError(f"cannot use the Ray cluster {address!r}: {error}") from error
     try:
         yield ray

@@ -1,0 +1,129 @@
+"""`slabseg batch --ray` on a real cluster, in a network namespace that has only loopback."""
+
+import os
+import re
+import shutil
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from runtime.batch.cluster import DIED_TWICE, RAN_TWICE, plan_shares
+from runtime.batch.worker import Settings
+from tests.archives import assert_mask_of, numbered_scan, python, save_nifti, save_threshold_model, table
+
+ISOLATED = ["unshare", "-rn", "sh", "-c", 'PATH="$PATH:/usr/sbin" ip link set lo up && exec "$@"', "sh"]
+TRACED = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect,bind", "-o"]
+
+# It starts a cluster, and joins it from a second process whose workers are killed in the middle of two scans.
+OWNER = """
+import subprocess, sys
+from runtime.batch.connection import connected_ray
+
+with connected_ray("local") as ray:
+    sys.exit(subprocess.run([sys.executable, *sys.argv[1:], "--ray", ray.get_runtime_context().gcs_address]).returncode)
+"""
+DRIVER = """
+import os, signal, sys
+from pathlib import Path
+from runtime import cli
+from runtime.batch import cluster
+
+notes = Path(sys.argv[1])
+
+class MortalWorker(cluster.Worker):
+    def start(self):
+        super().start()
+        with (notes / "starts").open("a") as file:
+            print(os.getpid(), file=file)
+        segment = self.segmenter.segment
+
+        def segment_or_die(scan, **options):
+            name = scan.files[0].stem
+            if name == "deadly" or (name == "0" and not (notes / "killed").exists()):
+                if name == "0":
+                    (notes / "killed").touch()
+                options["progress"] = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+            return segment(scan, **options)
+
+        self.segmenter.segment = segment_or_die
+
+cluster.Worker = MortalWorker
+plan = cluster.plan_shares
+cluster.plan_shares = lambda *arguments: plan(*arguments)[:2]
+sys.exit(cli.main(sys.argv[2:]))
+"""
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    if not (shutil.which("unshare") and subprocess.run([*ISOLATED, *TRACED, os.devnull, "true"]).returncode == 0):
+        reason = "it needs `unshare -rn`, ip and strace, to keep Ray off the network and to check that it stays off"
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+    folder = tmp_path_factory.mktemp("ray")
+    scans, out, trace = folder / "patients", folder / "out", folder / "trace"
+    for number, name in enumerate([*range(8), "deadly"]):
+        save_nifti(numbered_scan(number), scans / f"{name}.nii")
+    (scans / "junk.nii").write_text("junk")
+    batch = ["batch", scans, "--model", save_threshold_model(folder / "model.slabseg"), "-o", out, "--threads", 1]
+    # Ray's sockets need a short path.
+    with tempfile.TemporaryDirectory() as home:
+        options = python("-c", OWNER, "-c", DRIVER, folder, *batch, RAY_TMPDIR=home, HOME=home)
+        options["args"] = [*ISOLATED, *TRACED, trace, *options["args"]]
+        options["env"].pop("CI", None)
+        done = subprocess.run(**options, capture_output=True, timeout=240)
+        logs = {path.name: path.read_bytes() for path in Path(home).glob("ray/session_2*/logs/*") if path.is_file()}
+    assert (out / "volumes.csv").exists(), done.stderr
+    starts = (folder / "starts").read_text().split()
+    return SimpleNamespace(done=done, out=out, logs=logs, trace=trace.read_text(), starts=starts)
+
+
+def test_a_dead_workers_scans_run_again(run):
+    rows = table(run.out)
+    for number in range(8):
+        assert_mask_of(numbered_scan(number), rows[number], run.out)
+    assert RAN_TWICE in rows[0]["warnings"]
+    assert len(run.starts) <= 2 + 3, "only a death starts another Segmenter"
+
+
+def test_a_scan_that_kills_every_worker_is_named(run):
+    deadly, junk = table(run.out)[8:]
+    assert (deadly["status"], deadly["error"], junk["status"]) == ("failed", DIED_TWICE, "failed")
+    assert f"deadly.nii: {DIED_TWICE}" in run.done.stderr
+    assert run.done.returncode == 1
+    assert len([path for path in run.out.rglob("*") if path.is_file()]) == 8 + len(["table", "journal"])
+
+
+def test_ray_stays_on_loopback_and_logs_no_path(run):
+    addresses = set(re.findall(r'connect\(.*(?:inet_addr\(|AF_INET6, )"([^"]+)"', run.trace))
+    assert addresses
+    assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    assert "raylet.out" in run.logs
+    assert "dashboard.log" not in run.logs
+    assert not [name for name, log in run.logs.items() if b"junk.nii" in log or b"deadly.nii" in log]
+
+
+def test_an_address_that_nothing_answers_is_refused_at_once(tmp_path):
+    save_nifti(numbered_scan(0), tmp_path / "ct.nii")
+    batch = ["batch", tmp_path, "--model", save_threshold_model(tmp_path / "model.slabseg"), "-o", tmp_path]
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        command = python("-m", "runtime", *batch, "--ray", f"127.0.0.1:{deaf.getsockname()[1]}")
+        done = subprocess.run(**command, capture_output=True, timeout=60)
+    assert done.returncode == 1
+    assert done.stderr.splitlines()[-1].startswith("slabseg: error: cannot use the Ray cluster")
+
+
+@pytest.mark.parametrize(
+    ("options", "shares"),
+    [
+        ({}, [(0, 1)] * 2),
+        ({"device": "cpu"}, [(8, 0), (2, 0)]),
+        ({"backend": "openvino", "threads": 3}, [(3, 0), (3, 0), (2, 0)]),
+    ],
+)
+def test_there_is_a_worker_for_each_gpu_or_share_of_cores(options, shares):
+    assert plan_shares([{"CPU": 2.0}, {}, {"CPU": 8.0, "GPU": 2.0}], Settings(None, **options)) == shares
