@@ -14,6 +14,7 @@ from runtime.weights import Assembly
 
 # Within reach of ONNX Runtime's last release for Pascal cards, and of TensorRT 10.
 OPSET, IR_VERSION = 17, 8
+Operand = str | Assembly | tuple[int, ...] | float
 _END = 2**31 - 1
 
 
@@ -22,7 +23,7 @@ class GraphBuilder:
         self._stored = stored
         self._nodes: list[onnx.NodeProto] = []
         self._weights: dict[Assembly, str] = {}
-        self._indices: dict[tuple[int, ...], str] = {}
+        self._constants: dict[tuple[int, ...] | float, str] = {}
         self.input = "input"
 
     @property
@@ -35,7 +36,7 @@ class GraphBuilder:
     def layer(self, name: str) -> tuple[Assembly, Assembly]:
         return self.stored(f"{name}.weight"), self.stored(f"{name}.bias")
 
-    def node(self, operator: str, *inputs: str | Assembly | tuple[int, ...], **attributes: Any) -> str:
+    def node(self, operator: str, *inputs: Operand, **attributes: Any) -> str:
         return self._emit(operator, inputs, 1, attributes)[0]
 
     def split(self, x: str, sizes: Sequence[int]) -> list[str]:
@@ -68,22 +69,24 @@ class GraphBuilder:
             shape = (*weight.shape[1::-1], *weight.shape[2:]) if weight.transposed else weight.shape
             inputs.append(helper.make_tensor_value_info(name, inner, shape))
         output = helper.make_tensor_value_info(OUTPUT, single, [1, len(spec.labels), keep, "height", "width"])
-        indices = [numpy_helper.from_array(np.array(values, np.int64), name) for values, name in self._indices.items()]
-        graph = helper.make_graph(nodes, "slabseg", inputs, [output], indices)
+        real = helper.tensor_dtype_to_np_dtype(inner)
+        constants = [
+            numpy_helper.from_array(np.array(value, real if isinstance(value, float) else np.int64), name)
+            for value, name in self._constants.items()
+        ]
+        graph = helper.make_graph(nodes, "slabseg", inputs, [output], constants)
         model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=IR_VERSION)
         return model.SerializeToString()
 
-    def _emit(
-        self, operator: str, inputs: Sequence[str | Assembly | tuple[int, ...]], count: int, attributes: dict[str, Any]
-    ) -> list[str]:
+    def _emit(self, operator: str, inputs: Sequence[Operand], count: int, attributes: dict[str, Any]) -> list[str]:
         name = f"{operator}_{len(self._nodes)}"
         outputs = [f"{name}_{number}" for number in range(count)]
         self._nodes.append(helper.make_node(operator, [self._name(x) for x in inputs], outputs, name, **attributes))
         return outputs
 
-    def _name(self, value: str | Assembly | tuple[int, ...]) -> str:
+    def _name(self, value: Operand) -> str:
         if isinstance(value, Assembly):
             return self._weights.setdefault(value, f"weight_{len(self._weights)}")
-        if isinstance(value, tuple):
-            return self._indices.setdefault(value, f"index_{len(self._indices)}")
-        return value
+        return (
+            value if isinstance(value, str) else self._constants.setdefault(value, f"constant_{len(self._constants)}")
+        )

@@ -1,7 +1,6 @@
 """Between PyTorch networks and model files."""
 
 import copy
-import math
 from dataclasses import asdict, replace
 
 import numpy as np
@@ -13,6 +12,7 @@ from export.sensor3d import lower_sensor3d
 from export.unet import lower_unet
 from export.verify import probes, verify
 from runtime.errors import ModelError
+from runtime.graph import elements_per_pixel
 from runtime.model import Model, Precision, pack
 from runtime.spec import ModelSpec
 from train.inference import kept_logits
@@ -39,9 +39,9 @@ def to_model_file(
     graphs = {precision: graph.serialise(logits, spec, precision) for precision in PRECISIONS}
     probe = probes(spec)[0]
     reference = probe.astype(np.float16), kept_logits(stored, spec.slabs, probe[None, None])[0]
-    largest = max(map(math.prod, tensor_shapes(onnx.load_model_from_string(graphs["fp32"]), probe.shape).values()))
+    largest = elements_per_pixel(onnx.load_model_from_string(graphs["fp32"]), spec.slabs)
     description = asdict(replace(config, batch_norm=False))
-    data = pack(spec, card, description, weights, graphs, graph.assemblies, largest / probe[0].size, reference)
+    data = pack(spec, card, description, weights, graphs, graph.assemblies, largest, reference)
     return data, verify(Model.from_bytes(data), trained, stored)
 
 
@@ -56,12 +56,3 @@ def from_model(model: Model) -> tuple[Network, NetworkConfig]:
     except (TypeError, RuntimeError) as error:
         raise ModelError(f"the weights of {model.spec.name} do not fit its network: {error}") from error
     return network.eval(), config
-
-
-def tensor_shapes(model: onnx.ModelProto, slab: tuple[int, ...]) -> dict[str, list[int]]:
-    """The shape of each intermediate tensor, for one shape of slab."""
-    model = copy.deepcopy(model)
-    for dimension, size in zip(model.graph.input[0].type.tensor_type.shape.dim[2:], slab, strict=True):
-        dimension.dim_value = size
-    inferred = onnx.shape_inference.infer_shapes(model, strict_mode=True).graph.value_info
-    return {value.name: [d.dim_value for d in value.type.tensor_type.shape.dim] for value in inferred}

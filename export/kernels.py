@@ -32,5 +32,11 @@ def join(tensors: Sequence[Assembly], axis: int) -> Assembly:
     return add([cut(tensor, axis, -offset, total - offset) for tensor, offset in zip(tensors, offsets, strict=True)])
 
 
+def diagonal(kernels: Sequence[Assembly]) -> Assembly:
+    """Equally sized convolutions as one, each reading and writing channels of its own."""
+    inputs = kernels[0].shape[1]
+    return join([cut(kernel, 1, -i * inputs, (len(kernels) - i) * inputs) for i, kernel in enumerate(kernels)], axis=0)
+
+
 def _with(values: tuple[int, ...], axis: int, value: int) -> tuple[int, ...]:
     return (*values[:axis], value, *values[axis + 1 :])

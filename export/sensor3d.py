@@ -4,79 +4,127 @@ Slices are the batch. What depends on one slice alone is computed once for the w
 every context reads it through a window that starts at slice `t`.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
-from functools import reduce
+from functools import cache, reduce
+from typing import NamedTuple
 
 from export.builder import GraphBuilder
-from export.kernels import add, cut, join
+from export.kernels import add, cut, diagonal, join
 from runtime.weights import Assembly
 from train.networks.sensor3d import Sensor3D
 
+ADMIT, EMIT, CANDIDATE, FORGET = range(4)
+# Eight channels half fill a CPU's vectors, so up to this width the last LSTM's two directions run as one.
+PAIR_UP_TO_WIDTH = 8
+
 
 def lower_sensor3d(graph: GraphBuilder, network: Sensor3D) -> str:
-    context, directions = network.context, range(len(network.bidir_1))
+    context, width, directions = network.context, network.width, range(len(network.bidir_1))
 
     def layer(name: str, x: str) -> str:
         return graph.node("Elu", graph.conv(x, *graph.layer(name)))
 
-    def windows(x: str) -> list[str]:
-        return [graph.trim(x, 0, step, context - 1 - step) for step in range(context)]
+    def window(x: str, step: int) -> str:
+        return graph.trim(x, 0, step, context - 1 - step)
 
-    def total(terms: list[str]) -> str:
+    def total(*terms: str) -> str:
         return reduce(lambda a, b: graph.node("Add", a, b), terms)
 
-    def merge(name: str, skip: str, skip_channels: int, steps: list[str]) -> list[str]:
+    def halves(name: str, skip: str, skip_channels: int, steps: list[str]) -> list[list[str]]:
+        """A convolution over [skip, upsampled step], as its two terms for each step."""
         weight, bias = graph.layer(name)
-        from_skip = windows(graph.conv(skip, cut(weight, 1, 0, skip_channels), bias))
+        from_skip = graph.conv(skip, cut(weight, 1, 0, skip_channels), bias)
         upsampling = _absorb_upsampling(cut(weight, 1, skip_channels))
         from_below = [graph.node("ConvTranspose", x, upsampling, pads=[1] * 4, strides=[2, 2]) for x in steps]
-        return [graph.node("Elu", total([a, b])) for a, b in zip(from_skip, from_below, strict=True)]
+        return [[window(from_skip, step) for step in range(context)], from_below]
+
+    def activated(terms: list[list[str]]) -> list[str]:
+        return [graph.node("Elu", total(*pair)) for pair in zip(*terms, strict=True)]
+
+    def bottleneck(direction: int, x: str) -> list[str]:
+        gates, order = _gates(graph, [f"bidir_1.{direction}"]), range(context)[:: -1 if direction else 1]
+        shared = cache(lambda gate: graph.conv(x, gates[gate].input, gates[gate].bias))
+
+        def excite(gate: int, step: int, state: str) -> str:
+            from_input = window(shared(gate), order[step])
+            return total(from_input, graph.conv(state, gates[gate].recurrent)) if state else from_input
+
+        return _unroll(graph, context, excite)[:: order.step]
 
     x = graph.node("Unsqueeze", graph.node("Squeeze", graph.input, (0, 1)), (1,))
     skip_1 = layer("conv_2", layer("conv_1", x))
     skip_2 = layer("conv_5", layer("conv_4", graph.pool(skip_1, (2, 2))))
     skip_3 = layer("conv_8", layer("conv_7", graph.pool(skip_2, (2, 2))))
     x = graph.pool(skip_3, (2, 2))
+    passes = [bottleneck(direction, x) for direction in directions]
+    steps = [total(*states) for states in zip(*passes, strict=True)] or [window(x, step) for step in range(context)]
+    steps = [layer("conv_12", x) for x in activated(halves("conv_11", skip_3, 4 * width, steps))]
+    steps = [layer("conv_15", x) for x in activated(halves("conv_14", skip_2, 2 * width, steps))]
+    terms = halves("conv_17", skip_1, width, steps)
 
-    passes = []
-    for direction in directions:
-        name, order = f"bidir_1.{direction}", -1 if direction else 1
-        gates = windows(graph.conv(x, *graph.layer(f"{name}.input")))[::order]
-        passes.append(_unroll(graph, name, gates, first_has_forget=True)[::order])
-    steps = [total(list(states)) for states in zip(*passes, strict=True)] or windows(x)
-
-    steps = [layer("conv_12", x) for x in merge("conv_11", skip_3, 4 * network.width, steps)]
-    steps = [layer("conv_15", x) for x in merge("conv_14", skip_2, 2 * network.width, steps)]
-    steps = merge("conv_17", skip_1, network.width, steps)
-
-    last = []
-    for direction in directions:
-        name, (first, *rest) = f"bidir_2.{direction}", steps[:: -1 if direction else 1]
-        weight, bias = graph.layer(f"{name}.input")
-        gates = [graph.conv(first, cut(weight, 0, 0, 3 * network.width), cut(bias, 0, 0, 3 * network.width))]
-        gates += [graph.conv(x, weight, bias) for x in rest]
-        last.append(_unroll(graph, name, gates, first_has_forget=False)[-1])
-    logits = graph.conv(total(last or steps), *graph.layer("head"))
+    head, head_bias = graph.layer("head")
+    if len(directions) == 2 and width <= PAIR_UP_TO_WIDTH:
+        pairs = [[graph.node("Concat", *pair, axis=1) for pair in zip(term, term[::-1], strict=True)] for term in terms]
+        last, head = [_last_state(graph, ["bidir_2.0", "bidir_2.1"], activated(pairs))], join([head, head], axis=1)
+    else:
+        steps = activated(terms)
+        last = [_last_state(graph, [f"bidir_2.{d}"], steps[:: -1 if d else 1]) for d in directions] or steps
+    logits = graph.conv(total(*last), head, head_bias)
     return graph.node("Unsqueeze", graph.node("Transpose", logits, perm=[1, 0, 2, 3]), (0,))
 
 
-def _unroll(graph: GraphBuilder, name: str, input_gates: list[str], first_has_forget: bool) -> list[str]:
-    """The state after each step. The first has none before it, so no recurrent convolution and no forgetting."""
-    recurrent = graph.stored(f"{name}.recurrent")
+class _Gate(NamedTuple):
+    input: Assembly
+    bias: Assembly
+    recurrent: Assembly
 
-    def gated(gate: str, value: str) -> str:
-        return graph.node("Mul", graph.node("HardSigmoid", gate, alpha=0.2, beta=0.5), value)
 
+def _gates(graph: GraphBuilder, lstms: list[str]) -> list[_Gate]:
+    """The four gates of these LSTMs, side by side in the channels. A gate on its own can fuse its activation."""
+    width = graph.stored(f"{lstms[0]}.recurrent").shape[1]
+
+    def rows(tensor: str, gate: int) -> list[Assembly]:
+        return [cut(graph.stored(f"{name}.{tensor}"), 0, gate * width, (gate + 1) * width) for name in lstms]
+
+    return [
+        _Gate(diagonal(rows("input.weight", g)), join(rows("input.bias", g), axis=0), diagonal(rows("recurrent", g)))
+        for g in (ADMIT, EMIT, CANDIDATE, FORGET)
+    ]
+
+
+def _last_state(graph: GraphBuilder, lstms: list[str], steps: list[str]) -> str:
+    gates = _gates(graph, lstms)
+    joined = cache(lambda step, state: graph.node("Concat", steps[step], state, axis=1))
+
+    def excite(gate: int, step: int, state: str) -> str:
+        weight, bias, recurrent = gates[gate]
+        if not state:
+            return graph.conv(steps[step], weight, bias)
+        return graph.conv(joined(step, state), join([weight, recurrent], axis=1), bias)
+
+    return _unroll(graph, len(steps), excite)[-1]
+
+
+def _unroll(graph: GraphBuilder, steps: int, excite: Callable[[int, int, str], str]) -> list[str]:
+    """The state after each step. `excite(gate, step, state)` is a gate before its activation.
+
+    The first step has no state, so no recurrent convolution and no forget gate.
+    """
     states: list[str] = []
+
+    def opened(gate: int) -> str:
+        x = excite(gate, len(states), states[-1] if states else "")
+        if gate == CANDIDATE:
+            return graph.node("Tanh", x)
+        # Spelled out, since OpenVINO fuses these into the convolution, but not HardSigmoid.
+        return graph.node("Clip", graph.node("Add", graph.node("Mul", x, 0.2), 0.5), 0.0, 1.0)
+
     cell = ""
-    for gates in input_gates:
-        if states:
-            gates = graph.node("Add", gates, graph.conv(states[-1], recurrent))
-        count = 4 if states or first_has_forget else 3
-        admit, emit, candidate, *forget = graph.split(gates, [recurrent.shape[1]] * count)
-        update = gated(admit, graph.node("Tanh", candidate))
-        cell = graph.node("Add", gated(forget[0], cell), update) if states else update
-        states.append(gated(emit, graph.node("Tanh", cell)))
+    for _ in range(steps):
+        update = graph.node("Mul", opened(ADMIT), opened(CANDIDATE))
+        cell = graph.node("Add", graph.node("Mul", opened(FORGET), cell), update) if states else update
+        states.append(graph.node("Mul", opened(EMIT), graph.node("Tanh", cell)))
     return states
 
 

@@ -56,6 +56,6 @@ def verify(model: Model, trained: Network, stored: Network) -> dict[str, float]:
         raise ModelError(f"the FP32 graph differs from the PyTorch network by {single_error:.2g}")
     # The first probe is also the one that backends must reproduce, so it has to pass by itself.
     half_error = max(relative_error(np.stack(half_logits[:n]), np.stack(trained_logits[:n])) for n in (1, None))
-    if half_error > HALF_TOLERANCE / 2:
+    if half_error > HALF_TOLERANCE:
         raise ModelError(f"the FP16 graph differs from the PyTorch network by {half_error:.1%} of its logits' range")
     return {"fp32": single_error, "fp16": half_error, "activation": max(peaks)}

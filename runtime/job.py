@@ -20,6 +20,7 @@ def segment_scan(
     model_sha256: str = "",
     slices: range | None = None,
     probabilities: bool = False,
+    skip_empty: bool = True,
     timings: Timings | None = None,
     progress: Progress | None = None,
     cancel: Flag | None = None,
@@ -30,7 +31,9 @@ def segment_scan(
     maps = np.zeros((len(spec.labels), *shape), np.float32) if probabilities else None
     with timings.stage("preprocess"):
         view = ModelView(scan, spec)
-    run_network(view, backend, Stitcher(view.grid, spec, mask, slices, maps), timings, progress, cancel)
+    # What skipping can miss are thin, separate pieces, so it is only for models that would discard those.
+    skip_empty = skip_empty and spec.clean_up.keep_largest and not probabilities
+    run_network(view, backend, Stitcher(view.grid, spec, mask, slices, maps), timings, progress, cancel, skip_empty)
     return finish(scan, mask, spec, backend, model_sha256, timings, slices, maps)
 
 

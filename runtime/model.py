@@ -99,7 +99,9 @@ class Model:
         with _blamed_on(self.spec.name):
             fields = json.loads(self.members["assembly.json"])
             assemblies = {name: Assembly.from_json(assembly) for name, assembly in fields.items()}
-            return bind(self.members[f"{precision}.onnx"], assemblies, self.weights())
+            return bind(
+                self.members[f"{precision}.onnx"], assemblies, self.weights(), self.spec.slabs, self.elements_per_pixel
+            )
 
     def reference(self) -> tuple[np.ndarray, np.ndarray]:
         """A small slab, and the logits that PyTorch gave for it."""

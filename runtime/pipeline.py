@@ -12,7 +12,7 @@ import numpy as np
 from runtime.backends.base import Backend, Lane, blamed_on
 from runtime.errors import BackendError, CancelledError
 from runtime.preprocess import ModelView
-from runtime.slabs import Slab, Tile, plan_slabs, plan_tiles
+from runtime.slabs import Slab, Tile, plan_gaps, plan_slabs, plan_tiles
 from runtime.stitch import Stitcher
 
 Progress = Callable[[float], object]
@@ -41,9 +41,39 @@ def run_network(
     timings: Timings,
     progress: Progress | None = None,
     cancel: Flag | None = None,
+    skip_empty: bool = False,
+) -> None:
+    """With `skip_empty`, a model with strided slabs runs one phase of the stride first, to find the organ."""
+    plan, wanted = view.spec.slabs, stitcher.wanted
+    stride = plan.stride(view.grid.z.mm)
+
+    def run(slabs: list[Slab], start: float, end: float) -> None:
+        def report(done: int) -> None:
+            if progress:
+                progress(end if done == len(slabs) else start + (end - start) * done / len(slabs))
+
+        _run_slabs(slabs, view, backend, stitcher, timings, report, cancel)
+        if not slabs:
+            report(0)
+
+    slabs = list(plan_slabs(plan, wanted, stride))
+    if skip_empty and stride > 1 and plan.any_depth:
+        run([slab for slab in slabs if slab.kept.start in wanted[::stride]], 0, 1 / stride)
+        run(list(plan_gaps(plan, wanted, stride, stitcher.occupied)), 1 / stride, 1)
+    else:
+        run(slabs, 0, 1)
+
+
+def _run_slabs(
+    slabs: list[Slab],
+    view: ModelView,
+    backend: Backend,
+    stitcher: Stitcher,
+    timings: Timings,
+    report: Callable[[int], None],
+    cancel: Flag | None,
 ) -> None:
     plan, (_, height, width) = view.spec.slabs, view.grid.shape
-    slabs = list(plan_slabs(plan, stitcher.wanted, plan.stride(view.grid.z.mm)))
     tiles = list(product(plan_tiles(plan, height, backend.max_plane), plan_tiles(plan, width, backend.max_plane)))
     idle = deque(backend.lanes)
     running: deque[tuple[Lane, int, tuple[Tile, ...]]] = deque()
@@ -77,8 +107,8 @@ def run_network(
             if tile is tiles[-1]:
                 stitcher.add(slabs[number].kept, logits)
         idle.append(lane)
-        if progress and tile is tiles[-1]:
-            progress((number + 1) / len(slabs))
+        if tile is tiles[-1]:
+            report(number + 1)
 
     try:
         for (number, slab), tile in product(enumerate(slabs), tiles):

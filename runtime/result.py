@@ -70,6 +70,7 @@ class Result:
 
     def save_masked(self, path: PathLike) -> None:
         """The scan inside the mask, in the formats of `save`. Outside it a CT is air, and anything else is 0."""
+        self._require_voxels()
         voxels, box = self.scan.voxels, self.box
         holds_air = self.is_ct and np.can_cast(np.int16, voxels.dtype)
         masked = np.full_like(voxels, AIR_HU if holds_air else 0)
@@ -111,6 +112,7 @@ class Result:
         """A .png of the axial, coronal and sagittal planes that hold the most of the mask."""
         from runtime.writers.preview import write_preview
 
+        self._require_voxels()
         write_preview(self, path)
 
     def to_simpleitk(self) -> "SimpleITK.Image":
@@ -122,6 +124,10 @@ class Result:
         image.SetOrigin(self.scan.affine[:3, 3].tolist())
         image.SetDirection((self.scan.affine[:3, :3] / self.scan.spacing).ravel().tolist())
         return image
+
+    def _require_voxels(self) -> None:
+        if self.scan.blank:
+            raise OutputError("a stream does not keep the scan's voxels, so its result cannot show them")
 
     def _save_volume(self, channels: np.ndarray, path: PathLike) -> None:
         from runtime.writers.volume import write_volume

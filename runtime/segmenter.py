@@ -1,9 +1,13 @@
 """The object that applications embed."""
 
+import ctypes
 import operator
+import os
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from runtime.backends import open_backend
@@ -15,6 +19,7 @@ from runtime.model import Model
 from runtime.pipeline import Flag, Progress, Timings
 from runtime.readers import read_scan
 from runtime.result import Result
+from runtime.spec import CleanUp
 from runtime.stream import Stream
 from runtime.suitability import check_suitable
 
@@ -33,9 +38,10 @@ class Segmenter:
     ) -> None:
         self.model = model if isinstance(model, Model) else Model.load(model)
         self._backend = open_backend(self.model, backend, device, threads)
-        self._turn = threading.RLock()
-        self._busy = False
         self.backend, self.device = self._backend.name, self._backend.device
+        self._threads, self._turn = threads, threading.RLock()
+        self._busy = self._closed = self._inherited = False
+        _alive.add(self)
 
     def segment(
         self,
@@ -43,6 +49,8 @@ class Segmenter:
         *,
         slices: SliceRange | None = None,
         probabilities: bool = False,
+        clean_up: bool = True,
+        skip_empty: bool = True,
         progress: Progress | None = None,
         cancel: Flag | None = None,
     ) -> Result:
@@ -50,6 +58,7 @@ class Segmenter:
 
         `slices` limits the work to `scan.voxels[start:stop]`. `progress` is called with the share done
         after each slab. Once `cancel.is_set()`, the job raises `CancelledError` before its next slab.
+        Without `clean_up` the mask is the network's own, for every slice.
         """
         timings = Timings()
         with timings.stage("total"):
@@ -60,11 +69,12 @@ class Segmenter:
             with self._take_turn() as backend:
                 return segment_scan(
                     scan,
-                    self.model.spec,
+                    self.model.spec if clean_up else replace(self.model.spec, clean_up=CleanUp()),
                     backend,
                     model_sha256=self.model.sha256,
                     slices=wanted,
                     probabilities=probabilities,
+                    skip_empty=skip_empty,
                     timings=timings,
                     progress=progress,
                     cancel=cancel,
@@ -82,9 +92,10 @@ class Segmenter:
     def close(self) -> None:
         """Wait for the running job, then release the backend's memory and threads."""
         with self._turn:
-            if self._backend.lanes:
-                with self._take_turn() as backend:
-                    backend.close()
+            self._refuse_reentry()
+            if not self._closed and not self._inherited:
+                self._backend.close()
+            self._closed = True
 
     def __enter__(self) -> "Segmenter":
         return self
@@ -95,15 +106,36 @@ class Segmenter:
     @contextmanager
     def _take_turn(self) -> Iterator[Backend]:
         with self._turn:
-            if not self._backend.lanes:
+            if self._closed:
                 raise SegmentationError("this Segmenter is closed")
-            if self._busy:
-                raise SegmentationError("a progress callback cannot use the Segmenter that is calling it")
+            self._refuse_reentry()
+            if self._inherited:
+                # PyTorch's thread pool, unlike the others, cannot be started again in a forked child.
+                threads = 1 if self.backend == "torch" else self._threads
+                self._backend, self._inherited = open_backend(self.model, self.backend, self.device, threads), False
             self._busy = True
             try:
                 yield self._backend
             finally:
                 self._busy = False
+
+    def _refuse_reentry(self) -> None:
+        if self._busy:
+            raise SegmentationError("a progress callback cannot use the Segmenter that is calling it")
+
+
+_alive: weakref.WeakSet[Segmenter] = weakref.WeakSet()
+
+
+def _disown_backends() -> None:
+    """A fork copies no threads. A backend would wait for its own for ever, even to be freed, so it never is."""
+    for segmenter in _alive:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(segmenter._backend))
+        segmenter._turn, segmenter._busy, segmenter._inherited = threading.RLock(), False, True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_backends)
 
 
 def _checked_range(slices: SliceRange | None, count: int) -> range:

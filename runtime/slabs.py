@@ -1,7 +1,8 @@
 """Which slabs, and which tiles of their planes, the network runs on."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
+from itertools import groupby
 from typing import NamedTuple
 
 from runtime.errors import BackendError
@@ -32,6 +33,22 @@ def plan_slabs(plan: Slabs, wanted: range, stride: int = 1) -> Iterator[Slab]:
             kept = range(first, wanted.stop, stride)[: plan.keep]
             count = len(kept) if plan.any_depth else plan.keep
             yield Slab(range(first - plan.margin * stride, first + (count + plan.margin) * stride, stride), kept)
+
+
+def plan_gaps(plan: Slabs, wanted: range, stride: int, occupied: Container[int]) -> Iterator[Slab]:
+    """After the slices `wanted[::stride]` were run: the others, but for gaps between two that are not `occupied`.
+
+    A piece of the mask cannot reach into such a gap, as it would have to cross an empty slice. Only a
+    separate piece that is thinner than the gap is lost.
+    """
+
+    def is_needed(probe: int) -> bool:
+        return probe in occupied or probe + stride in occupied or probe + stride >= wanted.stop
+
+    for needed, group in groupby(wanted[::stride], is_needed):
+        if needed and (probes := list(group)):
+            span = range(probes[0], min(probes[-1] + stride, wanted.stop))
+            yield from (slab for slab in plan_slabs(plan, span, stride) if slab.kept.start not in wanted[::stride])
 
 
 def plan_tiles(plan: Slabs, size: int, limit: int) -> list[Tile]:

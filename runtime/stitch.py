@@ -25,6 +25,7 @@ class Stitcher:
             rows = slice(None) if axis.stored else flipped if axis.flipped else part
             self._taps.append(Taps(*(table[rows] for table in axis.to_scan())))
         self._previous: np.ndarray | None = None
+        self.occupied: set[int] = set()  # The model's slices in which a logit passed the threshold.
 
     @property
     def wanted(self) -> range:
@@ -45,6 +46,7 @@ class Stitcher:
         found = np.zeros(logits.shape[1:3], np.bool_)
         if not find_rows(logits, self._threshold, found):
             raise BackendError("the network returned NaN or infinity, so no mask was made")
+        self.occupied.update((first + kept.step * np.flatnonzero(found.any(axis=1))).tolist())
         if not done.size:
             return
         taps = [Taps((index[done] - first) // kept.step, weight[done]), *self._taps[1:]]

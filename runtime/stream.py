@@ -4,6 +4,8 @@ import math
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +24,8 @@ from runtime.series import Series
 from runtime.spec import ModelSpec
 from runtime.stitch import Stitcher
 from runtime.suitability import check_suitable
+
+_PIXEL_GROUP = 0x7FE00000
 
 
 class SliceMask(NamedTuple):
@@ -59,6 +63,7 @@ class Stream:
         self._pending: dict[int, int] = {}  # Each waiting slice's place in the order of arrival.
         self._masks: dict[int, np.ndarray] = {}
         self._frames: dict[int, DicomFrame] = {}
+        self._files: list[Path] = []
         self._timings = Timings()
         self._result: Result | None = None
 
@@ -83,7 +88,9 @@ class Stream:
             self._pixels[index] = scan.voxels[0].copy()
             self._pending[index] = number = len(self._pending) + len(self._masks)
             if isinstance(scan.header, DicomHeader):
-                self._frames[index] = scan.header.frames[0]
+                frame = scan.header.frames[0]
+                self._frames[index] = replace(frame, instance=frame.instance[:_PIXEL_GROUP])
+            self._files.extend(scan.files)
             if number < 2:
                 self._stride = self._spec.slabs.stride(float(np.linalg.norm(series.step)))
             return self._segment_ready(series)
@@ -134,6 +141,7 @@ class Stream:
                 self._masks[index] = mask = self._segment(series, index)
                 ready.append(SliceMask(self._pending.pop(index), series.position(index).copy(), mask))
         needed = {i for index in self._pending for i in self._context(series, index)}
+        needed |= {0} if self._starts_at_end else set()  # It stands in for every slice beyond it.
         self._pixels = {index: pixels for index, pixels in self._pixels.items() if index in needed}
         return ready
 
@@ -154,7 +162,9 @@ class Stream:
         for plane, index in zip(mask, series.indices, strict=True):
             plane[...] = self._masks.pop(index)
         header = DicomHeader(tuple(self._frames[i] for i in series.indices), False) if self._frames else None
-        scan = Scan(np.zeros(mask.shape, np.uint8), series.affine, series.modality, header, blank=True)
+        scan = Scan(
+            np.zeros(mask.shape, np.uint8), series.affine, series.modality, header, tuple(self._files), blank=True
+        )
         return finish(scan, mask, self._spec, self._backend, self._sha256, self._timings, range(len(mask)))
 
 

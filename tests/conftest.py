@@ -1,12 +1,15 @@
 import os
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
 
-settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
-settings.load_profile("quick")
+with suppress(ImportError):  # The GPU tests run without it.
+    from hypothesis import settings
+
+    settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
+    settings.load_profile("quick")
 
 
 @pytest.fixture(scope="session")

@@ -53,3 +53,9 @@ def threshold_result(scan, options=None, **changes):
     """The real pipeline's result for a network that marks the voxels over 50."""
     spec = replace(THRESHOLD_SPEC, **changes)
     return segment_scan(scan, spec, identity_backend(spec.slabs), **(options or {}))
+
+
+def slices_of(scan):
+    shift = np.zeros((4, 4))
+    shift[:, 3] = scan.affine[:, 2]
+    return [Scan(plane[None], scan.affine + z * shift) for z, plane in enumerate(scan.voxels)]

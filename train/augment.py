@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from scipy.ndimage import maximum_filter
 from torch import Tensor
 from torch.nn.functional import interpolate
 
@@ -25,6 +26,8 @@ class Augmentation:
     coarsen: float = 0  # thick slices: voxels up to 1 + this times as large along one axis
     organ_shift: float = 0  # another contrast phase, or fat
     lesions: float = 0  # the share of patches that get blobs inside the organ
+    distractors: float = 0  # the share of patches that get bright blobs in other tissue, as contrast agent gives
+    saturate: float = 0  # the share of patches clipped lower than the window clips
     erase: float = 0  # the share of patches with a block of background blanked, as defacing does
 
 
@@ -45,9 +48,11 @@ def change_appearance(image: Tensor, organ: Tensor, strength: Augmentation, rand
     if sometimes(strength.organ_shift, 0.35):
         image = image + organ * random.uniform(-strength.organ_shift, strength.organ_shift / 3)
     if sometimes(strength.lesions, strength.lesions):
-        blobs = (smooth_field(random, shape, random.uniform(6, 20))[0] - random.uniform(0.3, 1.2)).mul(8).clamp(0, 1)
-        image = image * (1 + blobs * organ * random.uniform(-0.7, 0.25))
-    image = image.clamp(0, 1)
+        image = image * (1 + _blobs(random, shape, 0.3, 1.2) * organ * random.uniform(-0.7, 0.25))
+    if sometimes(strength.distractors, strength.distractors):
+        near_organ = torch.from_numpy(maximum_filter(organ.numpy(), 5))
+        image = image + _blobs(random, shape, 1, 1.8) * (1 - near_organ) * (image > 0.1) * random.uniform(0.15, 0.7)
+    image = image.clamp(0, random.uniform(0.4, 0.8) if sometimes(strength.saturate, strength.saturate) else 1)
     if sometimes(strength.remap, 0.5):
         knots = np.array([0, 0.15, 0.35, 0.6, 0.9, 1])
         curve = knots * np.exp(around_zero(2 * strength.remap) + random.normal(0, strength.remap / 2, len(knots)))
@@ -69,6 +74,11 @@ def change_appearance(image: Tensor, organ: Tensor, strength: Augmentation, rand
     if sometimes(strength.erase, strength.erase):
         image = _erase_background(image, organ, random)
     return image.clamp(0, 1)
+
+
+def _blobs(random: np.random.Generator, shape: tuple[int, ...], lowest: float, highest: float) -> Tensor:
+    """Ones where a smooth field passes a level between these two deviations."""
+    return (smooth_field(random, shape, random.uniform(6, 20))[0] - random.uniform(lowest, highest)).mul(8).clamp(0, 1)
 
 
 def _erase_background(image: Tensor, organ: Tensor, random: np.random.Generator) -> Tensor:

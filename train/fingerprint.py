@@ -66,12 +66,14 @@ def derive_settings(
     dataset: Dataset, fingerprint: Fingerprint, machine: Machine, chosen: dict[str, Any]
 ) -> dict[str, Any]:
     """The `chosen` settings, completed."""
-    arch = chosen.get("arch", "dense_unet3d")
+    arch = str(chosen.get("arch", "dense_unet3d"))
     spacing = fingerprint.spacing.copy()
     while np.prod(fingerprint.extent / spacing) > machine.scan_voxels:
         spacing = np.maximum(spacing, 1.05 * spacing.min())
     shape = fingerprint.extent / spacing
     patch = np.maximum(np.ceil(0.9 * shape / 16), 1) * 16
+    # At 16 voxels a side the deepest level is one voxel wide, and taps that larger planes need go untrained.
+    patch[1:] = np.maximum(patch[1:], 32)
     if arch == "sensor3d" or arch.endswith("2d"):
         depth = patch[0] = 3 if arch == "sensor3d" else 1
         # Slices are taken as they are, and a plane costs as much as several of a 3D patch's.
@@ -82,7 +84,7 @@ def derive_settings(
         spacing[0], step_voxels, tilt = 0, machine.step_voxels / (2 if depth > 1 else 4), 0
     else:
         while patch.prod() > machine.patch_voxels:
-            patch[np.argmax(np.where(patch > 16, patch * spacing, 0))] -= 16
+            patch[np.argmax(np.where(patch > (16, 32, 32), patch * spacing, 0))] -= 16
         depth = chosen.get("depth", int(patch[0]))
         settings = {"keep": depth - 2 * min(4, depth // 8)} if isinstance(depth, int) else {}
         step_voxels, tilt = machine.step_voxels, AUGMENTATION["tilt_degrees"] * (spacing.max() < 3 * spacing.min())

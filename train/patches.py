@@ -48,6 +48,8 @@ class Patches(torch.utils.data.Dataset[tuple[Tensor, Tensor, Tensor]]):
             seeds = case.seeds[random.integers(len(case.seeds))]
             centre = random.choice(seeds) + random.uniform(-0.3, 0.3, 3) * patch
             centre[0] += random.normal(0, 10 / case.mm[0])
+        elif recipe.lookalike_share and random.random() < recipe.lookalike_share:
+            centre = random.choice(case.lookalikes) + random.uniform(-0.3, 0.3, 3) * patch
         else:
             centre = random.uniform(0, size)
         # A patch may overhang the scan, as slabs do, but should mostly lie within it.

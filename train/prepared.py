@@ -16,13 +16,15 @@ SEEDS_PER_CLASS = 2000
 class PreparedCase:
     """`path` holds float16 [1 + classes, z, y, x]: the image, then each class's share of each voxel.
 
-    `seeds` are random (z, y, x) inside each class that is present. `mm` is the voxel size in that order.
+    `seeds` are random (z, y, x) inside each class that is present, and `lookalikes` ones outside them that are as
+    bright, such as other bones. `mm` is the voxel size in that order.
     """
 
     path: Path
     shape: tuple[int, int, int]
     mm: np.ndarray
     seeds: list[np.ndarray]
+    lookalikes: np.ndarray
 
 
 def prepare(dataset: Dataset, case: Case, spec: ModelSpec, folder: Path) -> PreparedCase:
@@ -38,6 +40,11 @@ def prepare(dataset: Dataset, case: Case, spec: ModelSpec, folder: Path) -> Prep
         channels[value] = share
         if len(inside := np.argwhere(share > 0.25)):
             seeds.append(random.choice(inside, SEEDS_PER_CLASS))
+    organ = channels[1:].any(axis=0)
+    bright = np.flatnonzero((channels[0] >= (np.median(channels[0][organ]) if organ.any() else 0)) & ~organ)
+    lookalikes = np.transpose(
+        np.unravel_index(random.choice(bright if bright.size else 1, SEEDS_PER_CLASS), grid.shape)
+    )
     path = folder / f"{case.name}.npy"
     np.save(path, channels)
-    return PreparedCase(path, grid.shape, np.array([axis.mm for axis in grid]), seeds)
+    return PreparedCase(path, grid.shape, np.array([axis.mm for axis in grid]), seeds, lookalikes)

@@ -50,6 +50,7 @@ class Recipe:
     folds: int | None = None
     fold: int = 0
     foreground_share: float = 0.6
+    lookalike_share: float = 0
     augmentation: Augmentation = field(default_factory=Augmentation)
     seed: int = 0
 
@@ -60,7 +61,7 @@ class Recipe:
         for name in ("batch", "steps", "minutes", "validate_every", "learning_rate", "patience"):
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise TrainingError(f"{name} must be positive, not {value}")
-        for name in ("validation_share", "foreground_share", "denoising_share"):
+        for name in ("validation_share", "foreground_share", "lookalike_share", "denoising_share"):
             if not 0 <= getattr(self, name) < 1:
                 raise TrainingError(f"{name} must be at least 0 and under 1, not {getattr(self, name)}")
         if min(self.seed, self.decay or 0, *asdict(self.augmentation).values()) < 0:

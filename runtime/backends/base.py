@@ -103,7 +103,7 @@ class Backend:
             on_failure.callback(self.close)
             probe, expected = model.reference()
             error = max(relative_error(lane.run(probe), expected) for lane in self.lanes)
-            if error > HALF_TOLERANCE:
+            if error > 2 * HALF_TOLERANCE:  # Its sums may be in FP16 too, unlike the export's.
                 raise BackendError(f"its output is {error:.1%} off the model's reference, so it is refused")
             on_failure.pop_all()
         return self

@@ -55,11 +55,11 @@ def _slice(x: Tensor, starts: list[int], stops: list[int], axes: list[int]) -> T
 OPERATORS: dict[str, Callable[..., Any]] = {
     "Add": torch.add,
     "Cast": lambda x, *, to: x.to(_DTYPES[to]),
+    "Clip": torch.clamp,
     "Concat": lambda *parts, axis: torch.cat([_channels_last(part) for part in parts], axis),
     "Conv": _convolve,
     "ConvTranspose": lambda *inputs, **attributes: _convolve(*inputs, transposed=True, **attributes),
     "Elu": functional.elu,
-    "HardSigmoid": lambda x, *, alpha, beta: functional.hardsigmoid(x.mul(6 * alpha).add_(6 * beta - 3)),
     "MaxPool": _max_pool,
     "Mul": torch.mul,
     "Relu": torch.relu,
@@ -105,7 +105,9 @@ class Interpreter:
         for initializer in model.graph.initializer:
             value = torch.tensor(numpy_helper.to_array(initializer))
             value = _channels_last(value) if value.ndim > 3 else value
-            self._constants[initializer.name] = value.to(device) if value.is_floating_point() else value.tolist()
+            self._constants[initializer.name] = (
+                value.to(device) if value.is_floating_point() and value.ndim else value.tolist()
+            )
         self.steps = [
             Step(n.op_type, [*n.input], [*n.output], {a.name: onnx.helper.get_attribute_value(a) for a in n.attribute})
             for n in model.graph.node

@@ -30,8 +30,9 @@ def _equalise(plane: np.ndarray) -> None:
     for row in range(rows):
         for column in range(columns):
             counts = curves[row, column]
-            clipped = np.minimum(counts / counts.sum(), CLIP_LIMIT)
-            counts[:] = np.cumsum(clipped + (1 - clipped.sum()) / BINS)
+            counts /= counts.sum()
+            _clip_and_spread(counts)
+            counts[:] = np.cumsum(counts)
     for y in range(height):
         top, bottom, down = _neighbours(y, height, rows)
         for x in range(width):
@@ -40,6 +41,20 @@ def _equalise(plane: np.ndarray) -> None:
             upper = (1 - across) * curves[top, left, level] + across * curves[top, right, level]
             lower = (1 - across) * curves[bottom, left, level] + across * curves[bottom, right, level]
             plane[y, x] = (1 - down) * upper + down * lower
+
+
+@kernel
+def _clip_and_spread(shares: np.ndarray) -> None:
+    """Hand what exceeds the limit to the bins below it, evenly, until none is over."""
+    while True:
+        excess, below = 0.0, 0
+        for level in range(BINS):
+            excess += max(shares[level] - CLIP_LIMIT, 0)
+            below += shares[level] < CLIP_LIMIT
+        if excess == 0:
+            return
+        for level in range(BINS):
+            shares[level] = shares[level] + excess / below if shares[level] < CLIP_LIMIT else CLIP_LIMIT
 
 
 @kernel

@@ -48,7 +48,7 @@ def write_report(result: Result, path: PathLike) -> None:
 
 
 def _mean_intensity(result: Result, organ: Organ) -> float | None:
-    if organ.box is None:
+    if organ.box is None or result.scan.blank:
         return None
     values = result.scan.voxels[organ.box][result.mask[organ.box] == organ.value]
     values = values[np.isfinite(values)]
