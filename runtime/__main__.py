@@ -1,3 +1,3 @@
-from runtime.cli import main
+from runtime.cli import console
 
-raise SystemExit(main())
+console()

@@ -1,22 +1,25 @@
 """The `slabseg` command."""
 
 import argparse
+import gc
 import sys
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from numba.core import event
 
 from runtime.backends import CANDIDATES, open_backend
 from runtime.batch.command import add_batch_command
-from runtime.command import add_backend_options, positive_number, run_command
+from runtime.command import MODEL_HELP, add_backend_options, positive_number, run_command
 from runtime.errors import BackendError
 from runtime.files import check_output
 from runtime.model import Model
+from runtime.optional import import_without
 from runtime.readers import read_scan
 from runtime.segmenter import Segmenter
-from runtime.writers import check_outputs
+from runtime.writers import check_outputs, save_output
 
 SAMPLE = Path(__file__).with_name("sample") / "colin27.nii.gz"
 EXTRA_OUTPUTS = {
@@ -28,6 +31,15 @@ EXTRA_OUTPUTS = {
     "probabilities": ("P.nii.gz", "each voxel's probability"),
     "masked": ("M.nii.gz", "the scan with all but the organ blanked"),
 }
+
+
+def console() -> None:
+    """`main`, in a process of its own."""
+    # Collecting after the libraries' imports, and again at exit, takes a tenth of a short job and frees nothing.
+    gc.set_threshold(200_000)
+    status = main()
+    gc.freeze()
+    sys.exit(status)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -44,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
     segment = commands.add_parser("segment", help="segment one scan")
     segment.set_defaults(action=_segment, usage_error=segment.error)
     segment.add_argument("input", type=Path, help="a NIfTI, NRRD or MetaImage file; a DICOM folder, zip or file")
-    segment.add_argument("--model", required=True, help="a shipped model's name (see info), or a .slabseg file")
+    segment.add_argument("--model", required=True, help=MODEL_HELP)
     segment.add_argument("-o", "--output", dest="mask", metavar="MASK", help="the mask: .nii.gz, .nii, .nrrd or .mha")
     add_backend_options(segment)
     segment.add_argument("--series", metavar="KEY", help="which volume, where the input holds several")
@@ -80,9 +92,13 @@ def _segment(arguments: argparse.Namespace) -> None:
     model = Model.load(arguments.model)
     for path in outputs.values():
         check_output(path, [Path(arguments.model)])
-    scan = read_scan(arguments.input, series=arguments.series, spacing=arguments.spacing)
-    check_outputs(scan, outputs)
-    with Segmenter(model, backend=arguments.backend, device=arguments.device, threads=arguments.threads) as segmenter:
+    if any(".nii" in Path(path).name.lower() for path in (arguments.input, *outputs.values())):
+        import_without("nibabel", "pydicom")  # It would spend a quarter of a second on DICOM support that we don't use.
+    with ThreadPoolExecutor(1) as reader:
+        reading = reader.submit(read_scan, arguments.input, series=arguments.series, spacing=arguments.spacing)
+        segmenter = Segmenter(model, backend=arguments.backend, device=arguments.device, threads=arguments.threads)
+    with segmenter:
+        check_outputs(scan := reading.result(), outputs)
         result = segmenter.segment(
             scan,
             slices=arguments.slices,
@@ -94,7 +110,7 @@ def _segment(arguments: argparse.Namespace) -> None:
     for name, millilitres in result.volumes_ml.items():
         print(f"{name}: {millilitres:.1f} ml")
     for name, path in outputs.items():
-        getattr(result, "save" if name == "mask" else f"save_{name}")(path)
+        save_output(result, name, path)
         print(f"wrote {path}")
     print(f"{time.perf_counter() - started:.1f} s with {result.backend} on {result.device} in {result.precision}")
 
@@ -126,8 +142,8 @@ class _FirstRunNotice(event.Listener):
     said = False
 
     def on_start(self, _: event.Event) -> None:
-        if not self.said and sys.stderr.isatty():
-            print("Compiling kernels for this machine; later runs skip this.", file=sys.stderr)
+        if not self.said:
+            print("Compiling kernels for this machine. Later runs skip this.", flush=True)
         self.said = True
 
     def on_end(self, _: event.Event) -> None:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 
 from runtime.errors import SegmentationError
 
+MODEL_HELP = "a shipped model's name (see slabseg info), or a .slabseg file"
+
 
 def run_command(
     parser: argparse.ArgumentParser, action: Callable[[argparse.Namespace], None], argv: Sequence[str] | None

@@ -10,11 +10,14 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from runtime.backends import open_backend
 from runtime.backends.base import Backend
 from runtime.errors import ScanError, SegmentationError
 from runtime.files import PathLike
 from runtime.job import segment_scan
+from runtime.kernels.components import find_components
 from runtime.model import Model
 from runtime.pipeline import Flag, Progress, Timings
 from runtime.readers import read_scan
@@ -42,6 +45,7 @@ class Segmenter:
         self._threads, self._turn = threads, threading.RLock()
         self._busy = self._closed = self._inherited = False
         _alive.add(self)
+        find_components(np.zeros((1, 1, 1), np.uint8))  # Starts Numba now, so that the first scan need not.
 
     def segment(
         self,

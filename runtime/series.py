@@ -64,9 +64,8 @@ class Series:
         normal /= np.linalg.norm(normal)
         index = round(float(offset @ normal / (step @ normal)))
         error = offset - index * step
-        if len(self.indices) == 1 and abs(offset @ normal) > np.cos(np.radians(MAX_TILT_DEGREES)) * np.linalg.norm(
-            offset
-        ):
+        leans_little = abs(offset @ normal) > np.cos(np.radians(MAX_TILT_DEGREES)) * np.linalg.norm(offset)
+        if len(self.indices) == 1 and leans_little:
             # The second slice shows the tilt. Vendors state the spacing across the slices, or along the table.
             along_table = round(float(np.linalg.norm(offset)) / self._slice_mm) * int(np.sign(offset @ step))
             index, error = min(
@@ -77,8 +76,8 @@ class Series:
         tolerance = POSITION_TOLERANCE_SLICES * self._slice_mm + HEADER_ROUNDING_MM * abs(index) / len(self.indices)
         if np.linalg.norm(error) > tolerance or np.linalg.norm(offset) > MAX_EXTENT_MM:
             raise ScanError(
-                f"the slice lies {np.linalg.norm(error):.2f} mm off the series' even {self._slice_mm:g} mm steps, or far"
-                " beyond it; if that spacing is wrong, start a stream with slice_mm"
+                f"the slice lies {np.linalg.norm(error):.2f} mm off the series' even {self._slice_mm:g} mm steps,"
+                " or far beyond it; if that spacing is wrong, start a stream with slice_mm"
             )
         if index in self:
             raise ScanError("a slice at this position was already pushed")

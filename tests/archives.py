@@ -4,7 +4,6 @@ import csv
 import os
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import nibabel
 import numpy as np
@@ -14,8 +13,7 @@ from runtime import read_scan
 from runtime.model import INPUT, OUTPUT, pack
 from runtime.spec import Slabs
 from tests.phantoms import THRESHOLD_SPEC, phantom
-
-ROOT = Path(__file__).parents[1]
+from tests.processes import ROOT
 
 
 def save_threshold_model(path, level=0.5):

@@ -115,7 +115,7 @@ def test_one_thread_means_one_thread_works(backend):
     script = f"""
 from pathlib import Path
 def ticks():
-    return {{t.name: int((t / "stat").read_text().rsplit(")")[-1].split()[11]) for t in Path("/proc/self/task").iterdir()}}
+    return {{t: int(t.read_text().rsplit(")")[-1].split()[11]) for t in Path("/proc/self/task").glob("*/stat")}}
 segmenter = Segmenter("brain", backend={backend!r}, device="cpu", threads=1)
 segmenter.segment(SAMPLE, slices=(0, 1))
 before = ticks()

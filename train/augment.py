@@ -28,6 +28,7 @@ class Augmentation:
     lesions: float = 0  # the share of patches that get blobs inside the organ
     distractors: float = 0  # the share of patches that get bright blobs in other tissue, as contrast agent gives
     saturate: float = 0  # the share of patches clipped lower than the window clips
+    padding: float = 0  # the share of patches with flat grey away from the organ, as resampling tools pad CT with water
     erase: float = 0  # the share of patches with a block of background blanked, as defacing does
 
 
@@ -50,8 +51,7 @@ def change_appearance(image: Tensor, organ: Tensor, strength: Augmentation, rand
     if sometimes(strength.lesions, strength.lesions):
         image = image * (1 + _blobs(random, shape, 0.3, 1.2) * organ * random.uniform(-0.7, 0.25))
     if sometimes(strength.distractors, strength.distractors):
-        near_organ = torch.from_numpy(maximum_filter(organ.numpy(), 5))
-        image = image + _blobs(random, shape, 1, 1.8) * (1 - near_organ) * (image > 0.1) * random.uniform(0.15, 0.7)
+        image = image + _blobs(random, shape, 1, 1.8) * _away_from(organ, 2) * (image > 0.1) * random.uniform(0.15, 0.7)
     image = image.clamp(0, random.uniform(0.4, 0.8) if sometimes(strength.saturate, strength.saturate) else 1)
     if sometimes(strength.remap, 0.5):
         knots = np.array([0, 0.15, 0.35, 0.6, 0.9, 1])
@@ -71,9 +71,17 @@ def change_appearance(image: Tensor, organ: Tensor, strength: Augmentation, rand
     if sometimes(strength.noise, 0.4):
         noise = torch.from_numpy(random.standard_normal(shape, np.float32))
         image = image + noise * random.uniform(0, strength.noise)
+    if sometimes(strength.padding, strength.padding):
+        fields = [smooth_field(random, shape, 50)[0, :1] for _ in range(shape[0] if random.random() < 0.5 else 1)]
+        outside = (torch.cat(fields) > random.uniform(-1.5, 0.8)) * _away_from(organ, 8)
+        image = image.lerp(torch.tensor(random.uniform(0.1, 0.4)), outside)
     if sometimes(strength.erase, strength.erase):
         image = _erase_background(image, organ, random)
     return image.clamp(0, 1)
+
+
+def _away_from(organ: Tensor, voxels: int) -> Tensor:
+    return 1 - torch.from_numpy(maximum_filter(organ.numpy(), 2 * voxels + 1))
 
 
 def _blobs(random: np.random.Generator, shape: tuple[int, ...], lowest: float, highest: float) -> Tensor:

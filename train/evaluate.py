@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from runtime.command import add_backend_options, positive_number, run_command
+from runtime.command import MODEL_HELP, add_backend_options, positive_number, run_command
 from runtime.grid import nearest_axes
 from runtime.scan import Scan
 from runtime.segmenter import Segmenter
@@ -24,7 +24,7 @@ OVERLAYS = 3
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m train.evaluate", description=__doc__)
     source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--model", help="a shipped model's name, or a .slabseg file")
+    source.add_argument("--model", help=MODEL_HELP)
     source.add_argument("--masks", type=Path, help="a folder of another tool's masks, named like the labels")
     parser.add_argument("--data", type=Path, required=True, help="an nnU-Net or Decathlon folder")
     parser.add_argument("--split", choices=("Ts", "Tr"), default="Ts")

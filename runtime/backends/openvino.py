@@ -1,8 +1,6 @@
 """OpenVINO on the CPU, in bf16 where the CPU has it."""
 
 import logging
-import sys
-import threading
 from types import ModuleType
 from typing import Any
 
@@ -12,25 +10,17 @@ from runtime.backends.base import CPU_MEMORY_BYTES, Backend, Lane, Shape, larges
 from runtime.cache import CacheEntry
 from runtime.errors import BackendError
 from runtime.model import Model
+from runtime.optional import import_without
 
 logger = logging.getLogger(__name__)
-_CONVERTER = "openvino.tools.ovc"
-_import_lock = threading.Lock()
 
 
 def import_openvino() -> ModuleType:
-    """Import it without its model converter, which sends telemetry as it loads."""
-    modules: dict[str, Any] = sys.modules
-    with _import_lock:
-        blocked = modules.setdefault(_CONVERTER, None) is None
-        try:
-            import openvino
-        except ImportError as error:
-            raise BackendError(f"openvino cannot be imported ({error})") from error
-        finally:
-            if blocked:
-                del modules[_CONVERTER]
-    return openvino
+    """Its model converter sends telemetry as it loads."""
+    try:
+        return import_without("openvino", "openvino.tools.ovc")
+    except ImportError as error:
+        raise BackendError(f"openvino cannot be imported ({error})") from error
 
 
 class _Request(Lane):

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from runtime.command import add_backend_options
+from runtime.command import MODEL_HELP, add_backend_options
 
 EXTRA_ENDINGS = {"report": ".json", "preview": ".png", "mesh": ".stl", "dicom-seg": ".seg.dcm", "rtstruct": ".rt.dcm"}
 
@@ -12,7 +12,7 @@ def add_batch_command(commands: "argparse._SubParsersAction[argparse.ArgumentPar
     batch = commands.add_parser("batch", help="segment every scan under a folder; run it again to resume")
     batch.set_defaults(action=_batch)
     batch.add_argument("folder", type=Path, help="searched for volume files, DICOM series and zips")
-    batch.add_argument("--model", required=True, help="a shipped model's name (see info), or a .slabseg file")
+    batch.add_argument("--model", required=True, help=MODEL_HELP)
     batch.add_argument("-o", "--output", required=True, type=Path, metavar="FOLDER", help="for masks and volumes.csv")
     add_backend_options(batch)
     batch.add_argument(

@@ -9,7 +9,7 @@ from runtime.errors import SegmentationError
 from runtime.model import Model
 from runtime.readers.found import Found
 from runtime.segmenter import Segmenter
-from runtime.writers import check_outputs
+from runtime.writers import check_outputs, save_output
 
 # While one scan has the network, the other is being read or written. This is also what bounds memory.
 SCANS_AT_ONCE = 2
@@ -60,7 +60,7 @@ class Worker:
             check_outputs(scan, drafts)
             result = self.segmenter.segment(scan, cancel=self.cancel)
             for kind, path in drafts.items():
-                getattr(result, "save" if kind == "mask" else f"save_{kind}")(path)
+                save_output(result, kind, path)
         except SegmentationError as error:
             return Outcome("failed", error=str(error))
         except Exception as error:

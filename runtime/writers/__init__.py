@@ -5,6 +5,7 @@ from pathlib import Path
 
 from runtime.errors import OutputError
 from runtime.files import PathLike, check_output
+from runtime.result import Result
 from runtime.scan import Scan
 
 VOLUME_ENDINGS = (".nii.gz", ".nii", ".nrrd", ".mha")
@@ -37,6 +38,10 @@ def check_outputs(scan: Scan, outputs: Mapping[str, PathLike]) -> None:
         other = taken.setdefault(path.parent.resolve() / path.name, kind)
         if other != kind:
             raise OutputError(f"the {other} and {kind} outputs would both be written to {path}")
+
+
+def save_output(result: Result, kind: str, path: PathLike) -> None:
+    getattr(result, "save" if kind == "mask" else f"save_{kind}")(path)
 
 
 def ending_of(path: PathLike, endings: tuple[str, ...]) -> str:
