@@ -20,9 +20,9 @@ SPACING_TOLERANCE = 1e-3
 
 
 class Taps(NamedTuple):
-    """Output `i` is the sum over `t` of `weight[i, t] * source[index[i, t]]`."""
+    """Output `i` is the sum over `t` of `weight[i, t] * source[cell[i, t]]`."""
 
-    index: np.ndarray
+    cell: np.ndarray
     weight: np.ndarray
 
 

@@ -30,7 +30,7 @@ class Stitcher:
     @property
     def wanted(self) -> range:
         """The slices of the model's grid that are needed."""
-        index = self._taps[0].index
+        index = self._taps[0].cell
         return range(int(index[0, 0]), int(index[-1, -1]) + 1)
 
     def add(self, kept: range, logits: np.ndarray) -> None:

@@ -1,6 +1,7 @@
 """Pictures of a run's curves and of a model's errors."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -32,7 +33,7 @@ def plot_errors(scan: Scan, predicted: np.ndarray, truth: np.ndarray, title: str
     figure, wrong = Figure((12, 4.5), layout="constrained"), predicted != truth
     for axis, axes in enumerate(figure.subplots(1, 3)):
         rows, columns = (other for other in range(3) if other != axis)
-        plane = (*[slice(None)] * axis, int(wrong.sum(axis=(rows, columns)).argmax()))
+        plane: tuple[Any, ...] = (*[slice(None)] * axis, int(wrong.sum(axis=(rows, columns)).argmax()))
         axes.imshow(image[plane], "gray", vmin=low, vmax=high, aspect=mm[rows] / mm[columns])
         for mask, colour in ((truth[plane], "lime"), (predicted[plane], "red")):
             for value in np.unique(mask[mask > 0]) if min(mask.shape) > 1 else ():
