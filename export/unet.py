@@ -48,10 +48,12 @@ def lower_unet(graph: GraphBuilder, network: UNet, plan: Slabs) -> str:
             # Pooling each part first leaves an eighth of the voxels to concatenate.
             x = steps.concat([steps.pool(part, network.pools[level]) for part in parts])
     for stage, level in enumerate(reversed(range(LEVELS))):
-        up = steps.upsample(f"ups.{stage}", steps.concat(parts), network.pools[level])
-        x = steps.concat([up, *skips.pop()])
-        # The last block is computed only for the slices that are kept.
-        features = steps.block(f"decoder.{stage}", x, margin=0 if level else plan.margin)
+        # The last block is computed only for the kept slices, and its two convolutions read two more each way.
+        margin, pool = 0 if level else plan.margin, network.pools[level]
+        unread = max(0, margin - 2) // pool[0]
+        up = steps.upsample(f"ups.{stage}", steps.trim(steps.concat(parts), unread), pool)
+        x = steps.concat([up, *(steps.trim(part, unread * pool[0]) for part in skips.pop())])
+        features = steps.block(f"decoder.{stage}", x, margin - unread * pool[0])
         parts = steps.output(x, features)
     return steps.conv(parts, *graph.layer("head"), depth=plan.keep).name
 
@@ -65,7 +67,7 @@ class _Steps:
         (weight_1, bias_1), (weight_2, bias_2) = graph.layer(f"{name}.conv1"), graph.layer(f"{name}.conv2")
         width, depth = weight_1.shape[0], x.depth - 2 * margin
         first_depth = min(x.depth, depth + weight_2.shape[2] - 1)
-        if self._wiring != "dense" or width > MERGE_UP_TO_WIDTH:
+        if self._wiring != "dense" or width > MERGE_UP_TO_WIDTH or x.channels == 1:
             first = self._relu(self.conv([x], weight_1, bias_1, first_depth))
             return self._relu(self.conv([x, first] if self._wiring == "dense" else [first], weight_2, bias_2, depth))
         wide = join([weight_1, cut(weight_2, 1, 0, x.channels)], axis=0)
@@ -90,6 +92,8 @@ class _Steps:
     def _conv_part(self, x: Features, weight: Assembly, bias: Assembly | None, depth: int) -> str:
         graph, (taps, rows, columns) = self._graph, weight.shape[2:]
         unpadded = (0, rows // 2, columns // 2)
+        if rows == 1:  # The head: its few outputs are cheaper to trim than its inputs.
+            return self._middle(x._replace(name=graph.conv(x.name, weight, bias)), depth)
         if x.depth >= depth + taps - 1:
             return graph.conv(self._middle(x, depth + taps - 1), weight, bias, unpadded)
         if x.depth > 2:
@@ -117,8 +121,11 @@ class _Steps:
         up = self._graph.node("ConvTranspose", x.name, x.spread(weight, axis=0), bias, pads=[0] * 6, strides=size)
         return _plain(up, x.depth * size[0], weight.shape[1])
 
+    def trim(self, x: Features, slices: int) -> Features:
+        return x._replace(name=self._graph.trim(x.name, 2, slices, slices), depth=x.depth - 2 * slices)
+
     def _middle(self, x: Features, depth: int) -> str:
-        return self._graph.trim(x.name, 2, (x.depth - depth) // 2, (x.depth - depth) // 2)
+        return self.trim(x, (x.depth - depth) // 2).name
 
     def _relu(self, x: Features) -> Features:
         return x._replace(name=self._graph.node("Relu", x.name))

@@ -37,6 +37,7 @@ def console() -> None:
     """`main`, in a process of its own."""
     # Collecting after the libraries' imports, and again at exit, takes a tenth of a short job and frees nothing.
     gc.set_threshold(200_000)
+    import_without("numba.np.arraymath", "scipy.linalg")  # It would load a BLAS that no kernel calls.
     status = main()
     gc.freeze()
     sys.exit(status)

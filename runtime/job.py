@@ -4,6 +4,7 @@ import numpy as np
 
 from runtime.backends.base import Backend
 from runtime.clean_up import clean_up
+from runtime.memory import zeros
 from runtime.pipeline import Flag, Progress, Timings, run_network
 from runtime.preprocess import ModelView
 from runtime.result import Result
@@ -27,8 +28,8 @@ def segment_scan(
 ) -> Result:
     shape = scan.voxels.shape
     slices, timings = slices or range(shape[0]), Timings() if timings is None else timings
-    mask = np.zeros(shape, np.uint8)
-    maps = np.zeros((len(spec.labels), *shape), np.float32) if probabilities else None
+    mask = zeros(shape, np.uint8)
+    maps = zeros((len(spec.labels), *shape), np.float32) if probabilities else None
     with timings.stage("preprocess"):
         view = ModelView(scan, spec)
     # What skipping can miss are thin, separate pieces, so it is only for models that would discard those.

@@ -15,6 +15,7 @@ from runtime.backends.base import Backend
 from runtime.errors import ModelError, ScanError, SegmentationError
 from runtime.headers import DicomFrame, DicomHeader
 from runtime.job import finish
+from runtime.memory import zeros
 from runtime.model import Model
 from runtime.pipeline import Timings, run_network
 from runtime.preprocess import ModelView
@@ -158,13 +159,11 @@ class Stream:
         return plane
 
     def _assemble(self, series: Series) -> Result:
-        mask = np.empty((len(series.indices), *series.plane_shape), np.uint8)
+        mask = zeros((len(series.indices), *series.plane_shape), np.uint8)
         for plane, index in zip(mask, series.indices, strict=True):
             plane[...] = self._masks.pop(index)
         header = DicomHeader(tuple(self._frames[i] for i in series.indices), False) if self._frames else None
-        scan = Scan(
-            np.zeros(mask.shape, np.uint8), series.affine, series.modality, header, tuple(self._files), blank=True
-        )
+        scan = Scan(zeros(mask.shape, np.uint8), series.affine, series.modality, header, tuple(self._files), blank=True)
         return finish(scan, mask, self._spec, self._backend, self._sha256, self._timings, range(len(mask)))
 
 

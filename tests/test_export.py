@@ -25,6 +25,7 @@ EVERY_ARCHITECTURE = [(SENSOR if arch == "sensor3d" else replace(DENSE, arch=arc
 VARIANTS = [
     (replace(DENSE, depth=16, classes=3), 14),
     (replace(DENSE, width=9), 4),
+    (replace(DENSE, depth=16), 6),
     (replace(DENSE, depth=2), 2),
     (replace(DENSE, depth=5), 1),
     (replace(DENSE, arch="res_unet2d", depth=1), 1),

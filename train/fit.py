@@ -139,18 +139,19 @@ def _start_from(model: Model, trainer: Trainer) -> None:
 
 
 def _conclude(trainer: Trainer) -> list[Score]:
-    """Export the best checkpoint. A fold is also scored, and left untuned so that its score is fair."""
+    """Export the run. A fold is also scored, and left untuned so that its score is fair."""
     recipe, folder, dataset = trainer.recipe, trainer.folder, trainer.dataset
     plot_curves(trainer.history, folder / "curves.png")
-    best = Checkpoint.load(folder / BEST)
+    # A rate that falls to zero ends on its best weights, and a few validation cases would only pick among noise.
+    chosen = folder / (BEST if recipe.patience or recipe.decay is not None else LAST)
+    final = Checkpoint.load(chosen)
     if not recipe.folds and not (recipe.threshold and recipe.clean_up):
-        backend = eager_backend(best.network().to(trainer.cluster.device), best.spec.slabs)
+        backend = eager_backend(final.network().to(trainer.cluster.device), final.spec.slabs)
         with trainer.autocast():
-            best.spec, score = tune(dataset, trainer.validation, recipe, best.spec, backend)
-        best.run["history"][-1]["dice"] = score
-        best.save(folder / BEST)
-        print(f"threshold {best.spec.threshold} and {best.spec.clean_up} give a validation Dice of {score:.4f}")
-    model = write_model(best.network(), best.config, best.spec, describe(best), folder / MODEL)
+            final.spec, score = tune(dataset, trainer.validation, recipe, final.spec, backend)
+        final.save(chosen)
+        print(f"threshold {final.spec.threshold} and {final.spec.clean_up} give a validation Dice of {score:.4f}")
+    model = write_model(final.network(), final.config, final.spec, describe(final), folder / MODEL)
     if not recipe.folds:
         return []
     with Segmenter(model) as segmenter:

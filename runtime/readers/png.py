@@ -8,10 +8,10 @@ import numpy as np
 from PIL import Image
 
 from runtime.errors import ScanError
+from runtime.memory import zeros
 from runtime.readers.entries import Entry
 from runtime.readers.guards import refusing, volume_shape
 from runtime.readers.space import affine_from, unknown_orientation
-from runtime.readers.values import new_array
 from runtime.scan import Scan
 
 
@@ -19,7 +19,7 @@ def read(pictures: list[Entry], spacing: Sequence[float] | None, name: object) -
     steps = np.diag(_checked_spacing(spacing, name))
     slices = _numbered_run(pictures, name)
     first = _grey_values(slices[0])
-    voxels = new_array(volume_shape((*first.shape[::-1], len(slices)), name), first.dtype)
+    voxels = zeros(volume_shape((*first.shape[::-1], len(slices)), name), first.dtype)
     for z, entry in enumerate(slices):
         plane = _grey_values(entry) if z else first
         if (plane.shape, plane.dtype) != (first.shape, first.dtype):

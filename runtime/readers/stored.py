@@ -11,9 +11,9 @@ import numpy as np
 from isal import igzip, isal_zlib
 
 from runtime.errors import ScanError
+from runtime.memory import zeros
 from runtime.readers.entries import Entry
 from runtime.readers.guards import MAX_HEADER_BYTES, expansion_limit, refusing
-from runtime.readers.values import new_array
 
 Encoding = Literal["raw", "gzip", "zlib", "bzip2", "text"]
 GZIP_MAGIC = b"\x1f\x8b"
@@ -81,7 +81,7 @@ def read_voxels(
 
 
 def read_array(stream: Any, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    values = new_array(shape, dtype.newbyteorder("="))
+    values = zeros(shape, dtype.newbyteorder("="))
     buffer = values.reshape(-1).view(np.uint8).data
     # In pieces, because zip and bzip2 streams make a copy of all that is asked for.
     for start in range(0, len(buffer), 8 * _CHUNK_BYTES):

@@ -1,39 +1,26 @@
 """Stored numbers to physical values, in the smallest type that holds them."""
 
-import math
-import mmap
 from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from runtime.errors import ScanError
+from runtime.memory import zeros
 from runtime.scan import Scan
 
 AIR_HU = -1000
 _FAT_HU = -50
 _INT16 = np.iinfo(np.int16)
-_LARGE_BYTES = 2**26
-
-
-def new_array(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-    """Like np.empty, but in ordinary pages.
-
-    NumPy asks for huge pages. In a virtual machine that hands free memory back to its host, touching those
-    for the first time takes longer than reading the scan.
-    """
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    return np.ndarray(shape, dtype, mmap.mmap(-1, size, access=mmap.ACCESS_COPY) if size >= _LARGE_BYTES else None)
 
 
 def rescaled_volume(shape: tuple[int, int, int], planes: Iterable[tuple[int, np.ndarray, float, float]]) -> np.ndarray:
     """Stack (z, stored, slope, intercept) as int16, or as float32 once any plane needs it."""
-    volume = new_array(shape, np.int16)
+    volume = zeros(shape, np.int16)
     filled: list[int] = []
     for z, stored, slope, intercept in planes:
         if volume.dtype == np.int16 and not _fits_int16(stored, slope, intercept):
-            narrow, volume = volume, new_array(shape, np.float32)
+            narrow, volume = volume, zeros(shape, np.float32)
             for earlier in filled:
                 volume[earlier] = narrow[earlier]
             del narrow

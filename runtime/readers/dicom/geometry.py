@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from runtime.errors import ScanError
+from runtime.memory import zeros
 from runtime.readers.dicom.frames import Frame
 from runtime.readers.space import affine_from
-from runtime.readers.values import new_array
 
 SAME_PLACE_MM = 0.005
 
@@ -85,7 +85,7 @@ def describe_unevenness(frames: list[Frame]) -> str:
 
 def interpolated(stored: np.ndarray, indices: np.ndarray) -> np.ndarray:
     """Linear interpolation along z, from slices at `indices` to every whole index up to the last."""
-    volume = new_array((round(indices[-1]) + 1, *stored.shape[1:]), stored.dtype)
+    volume = zeros((round(indices[-1]) + 1, *stored.shape[1:]), stored.dtype)
     for z, source in enumerate(np.interp(np.arange(len(volume)), indices, np.arange(len(stored))).tolist()):
         below, weight = int(source), np.float32(source % 1)
         if weight:
