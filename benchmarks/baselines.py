@@ -66,6 +66,7 @@ def sliding_window(network, voxels, spec, device):
 def usual_pipeline(model_name, source, target):
     import nibabel
     from monai import transforms
+    from monai.data import MetaTensor
     from monai.inferers import sliding_window_inference
 
     from export.convert import from_model
@@ -84,7 +85,7 @@ def usual_pipeline(model_name, source, target):
     case = prepare({"image": source})
     image = case["image"].as_tensor().permute(0, 3, 2, 1)[None]
     logits = sliding_window_inference(image, (spec.slabs.depth, 128, 128), 1, network, overlap=0.25)
-    case["mask"] = logits[0].permute(0, 3, 2, 1)
+    case["mask"] = MetaTensor(logits[0].permute(0, 3, 2, 1)).copy_meta_from(case["image"])
     back = transforms.Invertd("mask", prepare, "image", nearest_interp=False)(case)["mask"]
     mask = (back[0] > spec.logit_threshold).numpy().astype(np.uint8)
     nibabel.save(nibabel.Nifti1Image(mask, back.affine.numpy()), target)

@@ -8,9 +8,9 @@ import pytest
 
 from runtime import Segmenter
 from runtime.cli import SAMPLE
-from tests.archives import ROOT
+from tests.processes import ROOT
 
-SCANS = 4
+SCANS = 8
 COMMANDS = {
     "slabseg batch": '"$0" -m runtime batch "$1" --model brain -o "$2"',
     "shell loop": 'for scan in "$1"/*; do "$0" -m runtime segment "$scan" --model brain -o "$2/${scan##*/}"; done',
@@ -29,8 +29,8 @@ def heads(tmp_path_factory):
 
 
 @pytest.mark.parametrize("way", COMMANDS)
-def test_batch(benchmark, heads, tmp_path, way):
-    benchmark.group = f"segment a folder of {SCANS} heads"
+def test_batch(timed, heads, tmp_path, way):
+    job = f"segment a folder of {SCANS} heads"
     command = ["sh", "-ec", COMMANDS[way], sys.executable, heads, tmp_path]
-    benchmark.pedantic(subprocess.run, (command,), {"check": True, "cwd": ROOT, "capture_output": True}, rounds=1)
+    timed(job, way, lambda: subprocess.run(command, check=True, cwd=ROOT, capture_output=True))
     assert len(list(tmp_path.glob("*.nii.gz"))) == SCANS

@@ -1,6 +1,7 @@
 """The paper-size networks alone, on the CPU, against PyTorch and against their plain graphs."""
 
 import io
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,9 +10,10 @@ import torch
 
 from benchmarks import baselines
 from export.convert import to_model_file
+from export.int8 import calibrate
 from export.untrained import CARD, untrained
 from runtime.backends import open_backend
-from runtime.backends.openvino import import_openvino
+from runtime.backends.openvino import has_exact_int8, import_openvino
 from runtime.model import Model, relative_error
 from train.inference import kept_logits
 
@@ -35,13 +37,20 @@ def case(request):
     )
 
 
-def test_slabseg(timed, case):
-    backend = open_backend(case.model, "openvino")
+@pytest.mark.parametrize("int8", [False, True])
+def test_slabseg(timed, case, small_ct, int8):
+    """With untrained weights, the INT8 row shows speed alone: whether a model's masks survive is decided at export."""
+    if int8 and not has_exact_int8():
+        pytest.skip("this CPU has no VNNI")
+    crop = replace(small_ct, voxels=small_ct.voxels[:, 192:320, 192:320])
+    backend = open_backend(
+        replace(case.model, int8=calibrate(case.model, [crop], range(1)) if int8 else {}), "openvino"
+    )
     contender = f"slabseg's graph, OpenVINO {backend.precision}"
     logits, row = timed(case.title, contender, lambda: run_on_all_lanes(backend, case.slab), rounds=2, warm_up=1)
     row["seconds"] /= case.slices * len(backend.lanes)
     expected = kept_logits(case.network, case.model.spec.slabs, case.plain_input)[0]
-    assert relative_error(logits[:, : expected.shape[1]], expected) < 0.1
+    assert int8 or relative_error(logits[:, : expected.shape[1]], expected) < 0.1
 
 
 def run_on_all_lanes(backend, slab):

@@ -18,7 +18,7 @@ from runtime.preprocess import ModelView
 from runtime.spec import CleanUp
 from train.inference import kept_logits
 
-FOREGROUND_SHARE, LOGIT_DEVIATION = 0.02, 2
+FOREGROUND_SHARE, LOGIT_DEVIATION = 0.025, 2
 GPU_LIMIT_SECONDS = 60
 HAS_GPU = torch.cuda.is_available()
 JOBS = {"spine": ((600, 512, 512), 8), "brain": ((256, 400, 400), 16)}
@@ -49,7 +49,7 @@ def job(request, source_ct, pytestconfig):
 
 
 def calibrate(network, spec, scan, starts):
-    """Scale and shift the head so that about 2% of these slabs' voxels pass the threshold."""
+    """Scale and shift the head so that 2.5% of these slabs' voxels pass the threshold."""
     view, plan = ModelView(scan, spec), spec.slabs
     slab, logits = np.empty((plan.depth, *view.grid.shape[1:]), np.float32), []
     network.to("cuda" if HAS_GPU else "cpu")
@@ -85,7 +85,11 @@ def test_slabseg(timed, job, backend, device, pytestconfig):
             gpu=on_gpu and segmenter.device,
         )
         share = result.organs[0].voxels / result.mask[result.slices.start : result.slices.stop].size
-        row |= {"precision": result.precision, "foreground": f"{share:.1%}", "components": result.organs[0].components}
+        row |= {
+            "precision": result.precision,
+            "foreground after clean-up": f"{share:.1%}",
+            "components": result.organs[0].components,
+        }
         if on_gpu and HAS_GPU:
             row |= {
                 "gpu": torch.cuda.get_device_name(),

@@ -43,9 +43,11 @@ def stored(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("reader", ["slabseg", "SimpleITK"])
-def test_reading(benchmark, stored, reader):
-    benchmark.group, rounds, path, scan = stored
+def test_reading(timed, stored, reader):
+    job, rounds, path, scan = stored
     read = read_scan if reader == "slabseg" else read_with_simpleitk
     # The first read of a process pays for imports, which SimpleITK has paid already.
-    found = benchmark.pedantic(read, (path,), rounds=rounds, warmup_rounds=rounds // 5)
-    assert np.array_equal(found.voxels if reader == "slabseg" else SimpleITK.GetArrayViewFromImage(found), scan.voxels)
+    found, _ = timed(job, reader, lambda: read(path), rounds=rounds, warm_up=rounds // 5)
+    voxels = found.voxels if reader == "slabseg" else SimpleITK.GetArrayViewFromImage(found)
+    # DICOM slices are ordered along their normal, which may run against the scan's z.
+    assert any(np.array_equal(voxels[::order], scan.voxels) for order in (1, -1))

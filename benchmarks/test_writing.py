@@ -59,10 +59,9 @@ def result(request):
 
 
 @pytest.mark.parametrize(("method", "name"), OUTPUTS, ids=[name for _, name in OUTPUTS])
-def test_write(benchmark, result, tmp_path, method, name):
-    benchmark.group = "write " + "x".join(map(str, result.mask.shape[::-1]))
+def test_write(timed, result, tmp_path, method, name):
+    job = "write " + "x".join(map(str, result.mask.shape[::-1]))
     path = tmp_path / name
-    benchmark.pedantic(getattr(result, method), (path,), rounds=2)
-    benchmark.extra_info["bytes"] = path.stat().st_size
-    assert benchmark.extra_info["bytes"] > 100
+    timed(job, name, lambda: getattr(result, method)(path), rounds=2)
+    assert path.stat().st_size > 100
     path.unlink()

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from export.convert import PRECISIONS, from_model, to_model_file
+from export.int8 import try_int8
 from export.untrained import CARD, untrained
 from runtime.backends import has_nvidia_driver, open_backend
 from runtime.backends.base import blamed_on, largest_plane
@@ -12,10 +13,11 @@ from runtime.backends.engine import build_engine, import_tensorrt
 from runtime.command import positive_integer, run_command
 from runtime.errors import BackendError, ModelError
 from runtime.files import atomic_output, check_output
-from runtime.model import Model
+from runtime.model import Model, with_int8
 from runtime.spec import ModelSpec
 from train.card import describe
 from train.checkpoint import Checkpoint
+from train.dataset import Dataset
 from train.networks import ARCHITECTURES, Network, NetworkConfig
 
 SHIPPED_WEIGHTS = {"dense_unet3d": "brain", "sensor3d": "liver"}
@@ -33,6 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for size in SIZES:
         parser.add_argument(f"--{size}", type=positive_integer, help="with --random-weights")
     parser.add_argument("--card", type=Path, help="a UTF-8 Markdown file to store as the model's card")
+    parser.add_argument("--int8", type=Path, metavar="DATA", help="try INT8 for CPUs on this folder's training cases")
     parser.add_argument("-o", "--output", type=Path, help="the model file (default: ARCH.slabseg)")
     parser.add_argument("--onnx", type=Path, help="also write a plain ONNX graph, for other tools")
     parser.add_argument("--onnx-precision", choices=PRECISIONS, default="fp32")
@@ -41,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _build(arguments: argparse.Namespace) -> None:
-    network, config, spec, card = _source(arguments)
+    network, config, spec, card, source = _source(arguments)
     if arguments.card:
         try:
             card = arguments.card.read_text(encoding="utf-8-sig")
@@ -51,35 +54,45 @@ def _build(arguments: argparse.Namespace) -> None:
     output = check_output(arguments.output or f"{config.arch}.slabseg", inputs)
     if output.suffix != ".slabseg" or (arguments.onnx and check_output(arguments.onnx, inputs).suffix != ".onnx"):
         raise ModelError("the model file's name must end in .slabseg, and a plain graph's in .onnx")
-    model = write_model(network, config, spec, card, output)
+    dataset = Dataset.open(arguments.int8) if arguments.int8 else None
+    data = verified_bytes(network, config, spec, card)
+    model = Model.from_bytes(data)
+    # Ranges belong to a graph's tensors, so they carry over only while the graph is the same.
+    ranges = source.int8 if source and source.members["fp32.onnx"] == model.members["fp32.onnx"] else {}
+    if dataset:
+        ranges, verdict = try_int8(model, dataset)
+        print(verdict)
+    write_file(output, data := with_int8(data, ranges))
+    model = Model.from_bytes(data)
     if arguments.onnx:
-        _write(arguments.onnx, model.graph(arguments.onnx_precision).SerializeToString())
+        write_file(arguments.onnx, model.graph(arguments.onnx_precision).SerializeToString())
     if not arguments.no_engine:
         _compile(model, output.with_suffix(".engine"))
 
 
-def write_model(network: Network, config: NetworkConfig, spec: ModelSpec, card: str, path: Path) -> Model:
+def verified_bytes(network: Network, config: NetworkConfig, spec: ModelSpec, card: str) -> bytes:
     data, measured = to_model_file(network, config, spec, card)
     print(
         f"against PyTorch: FP32 within {measured['fp32']:.1e}, FP16 within {measured['fp16']:.2%} of the logits' range;"
         f" largest activation {measured['activation']:.3g}"
     )
-    _write(path, data)
-    return Model.from_bytes(data)
+    return data
 
 
-def _source(arguments: argparse.Namespace) -> tuple[Network, NetworkConfig, ModelSpec, str]:
+def _source(arguments: argparse.Namespace) -> tuple[Network, NetworkConfig, ModelSpec, str, Model | None]:
+    """What to export, and the model file that it came from, if it did."""
     sizes = {size: getattr(arguments, size) for size in SIZES if getattr(arguments, size)}
     if not arguments.arch and not arguments.checkpoint:
         raise ModelError("name an --arch or a --checkpoint")
     if arguments.random_weights:
-        return *untrained(arguments.arch, **sizes), CARD
+        return *untrained(arguments.arch, **sizes), CARD, None
     if sizes:
         raise ModelError(f"--{next(iter(sizes))} goes with --random-weights: trained weights fix their own sizes")
     if not arguments.checkpoint and arguments.arch not in SHIPPED_WEIGHTS:
         raise ModelError(
             f"no {arguments.arch} weights are shipped; give a --checkpoint, or --random-weights for timing"
         )
+    model = None
     if arguments.checkpoint and arguments.checkpoint.suffix != ".slabseg":
         checkpoint = Checkpoint.load(arguments.checkpoint)
         network, config, spec, card = checkpoint.network(), checkpoint.config, checkpoint.spec, describe(checkpoint)
@@ -88,7 +101,7 @@ def _source(arguments: argparse.Namespace) -> tuple[Network, NetworkConfig, Mode
         (network, config), spec, card = from_model(model), model.spec, model.card
     if arguments.arch not in (None, config.arch):
         raise ModelError(f"{arguments.checkpoint} holds a {config.arch}, not a {arguments.arch}")
-    return network, config, spec, card
+    return network, config, spec, card, model
 
 
 def _compile(model: Model, path: Path) -> None:
@@ -102,12 +115,14 @@ def _compile(model: Model, path: Path) -> None:
         print("the FP16 engine for this GPU is built, verified and cached")
     elif library.__name__ == "tensorrt_rtx":
         with blamed_on("tensorrt"):
-            _write(path, build_engine(library, model, largest_plane(model, ASSUMED_GPU_BYTES, 2), for_this_gpu=False))
+            write_file(
+                path, build_engine(library, model, largest_plane(model, ASSUMED_GPU_BYTES, 2), for_this_gpu=False)
+            )
     else:
         print("no engine: TensorRT needs a GPU to build one, which it will do on first use; the [rtx] extra needs none")
 
 
-def _write(path: Path, data: bytes) -> None:
+def write_file(path: Path, data: bytes) -> None:
     with atomic_output(path) as partial:
         partial.write_bytes(data)
     print(f"wrote {path} ({len(data) / 1e6:.1f} MB)")

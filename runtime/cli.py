@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import logging
 import sys
 import time
 from collections.abc import Sequence
@@ -38,6 +39,9 @@ def console() -> None:
     # Collecting after the libraries' imports, and again at exit, takes a tenth of a short job and frees nothing.
     gc.set_threshold(200_000)
     import_without("numba.np.arraymath", "scipy.linalg")  # It would load a BLAS that no kernel calls.
+    engine_log = logging.getLogger("runtime.backends.engine")  # Says when a build, which can take minutes, starts.
+    engine_log.setLevel(logging.INFO)
+    engine_log.addHandler(logging.StreamHandler(sys.stdout))
     status = main()
     gc.freeze()
     sys.exit(status)

@@ -25,6 +25,7 @@ MAX_BYTES = 2**30
 SHIPPED = Path(__file__).with_name("models")
 INPUT, OUTPUT = "slab", "logits"
 Precision = Literal["fp32", "fp16"]
+Ranges = dict[str, tuple[float, float]]
 # The largest error that half precision may cause, as a share of the range of the reference logits.
 HALF_TOLERANCE = 0.02
 _MEMBERS = ("fp32.onnx", "fp16.onnx", "assembly.json", "weights.bin", "probe.npy", "reference.npy")
@@ -35,6 +36,7 @@ class Model:
     """`network` describes the PyTorch network, and `shapes` its tensors, for export and fine-tuning.
 
     `elements_per_pixel` is the size of the graph's largest tensor over the pixels of a slab's plane.
+    `int8` has the ranges of the tensors that a CPU may quantise, if any.
     """
 
     spec: ModelSpec
@@ -42,6 +44,7 @@ class Model:
     network: dict[str, Any]
     shapes: dict[str, list[int]]
     elements_per_pixel: float
+    int8: Ranges
     sha256: str
     members: Mapping[str, bytes]
 
@@ -81,6 +84,7 @@ class Model:
                 manifest["network"],
                 manifest["shapes"],
                 max(1.0, float(manifest["elements_per_pixel"])),
+                {name: _checked_range(*ends) for name, ends in manifest.get("int8", {}).items()},
                 hashlib.sha256(data).hexdigest(),
                 members,
             )
@@ -108,6 +112,12 @@ class Model:
         with _blamed_on(self.spec.name):
             probe, logits = (np.load(io.BytesIO(self.members[name])) for name in ("probe.npy", "reference.npy"))
             return probe.astype(np.float32), logits.astype(np.float32)
+
+
+def _checked_range(low: float, high: float) -> tuple[float, float]:
+    if not -65504 <= low <= 0 < high <= 65504:
+        raise ValueError(f"it has the INT8 range {low} to {high}")
+    return low, high
 
 
 def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
@@ -143,6 +153,16 @@ def pack(
         "elements_per_pixel": elements_per_pixel,
         "sha256": {name: hashlib.sha256(content).hexdigest() for name, content in members.items()},
     }
+    return _zipped(manifest, members)
+
+
+def with_int8(data: bytes, ranges: Ranges) -> bytes:
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    return _zipped(json.loads(members.pop("manifest.json")) | {"int8": ranges}, members) if ranges else data
+
+
+def _zipped(manifest: dict[str, Any], members: Mapping[str, bytes]) -> bytes:
     with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
         for name, content in {"manifest.json": json.dumps(manifest, indent=1).encode(), **members}.items():
             archive.writestr(zipfile.ZipInfo(name), content)

@@ -121,6 +121,7 @@ def test_the_command_works_as_written_from_any_folder(arch, name, tmp_path, monk
         shipped.card,
         shipped.members["weights.bin"],
     )
+    assert built.int8 == shipped.int8
     onnx.checker.check_model("plain.onnx", full_check=True)
     assert build.has_nvidia_driver() or (tmp_path / f"{arch}.engine").stat().st_size > 100_000
 

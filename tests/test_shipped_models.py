@@ -73,9 +73,9 @@ def test_fp16_keeps_the_mask_of_a_real_scan(shared, name):
 
 
 @pytest.mark.parametrize("name", Model.shipped())
-def test_bf16_and_skipping_keep_every_validation_mask(shared, name):
+def test_low_precision_and_skipping_keep_every_validation_mask(shared, name):
     model, losses = Model.load(name), []
-    plain = openvino.open_backend(model, None, None, allow_bf16=False)
+    plain = openvino.open_backend(model, None, None, full_precision=True)
     for scan, truth in validation_cases(shared, name):
         fast, exact = segmenter(name).segment(scan).mask, segment_scan(scan, model.spec, plain, skip_empty=False).mask
         assert dice(fast, exact) >= 0.995

@@ -49,7 +49,7 @@ class Dataset:
             raise TrainingError(f"cannot read {path}: {error.strerror}") from error
         except KeyError as error:
             raise TrainingError(f'{path} must have "channel_names" (or "modality") and "labels"') from error
-        except (ValueError, TypeError, AttributeError) as error:
+        except (ValueError, TypeError, AttributeError, OverflowError) as error:
             raise TrainingError(f"{path} is not valid JSON with one whole number for each label: {error}") from error
         if len(channels) != 1:
             raise TrainingError(f"{path} lists {len(channels)} image channels, and a model takes one")

@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from export.build import write_model
+from export.build import verified_bytes, write_file
 from export.convert import from_model
 from runtime.command import positive_integer, positive_number, run_command
 from runtime.files import atomic_output
@@ -151,10 +151,10 @@ def _conclude(trainer: Trainer) -> list[Score]:
             final.spec, score = tune(dataset, trainer.validation, recipe, final.spec, backend)
         final.save(chosen)
         print(f"threshold {final.spec.threshold} and {final.spec.clean_up} give a validation Dice of {score:.4f}")
-    model = write_model(final.network(), final.config, final.spec, describe(final), folder / MODEL)
+    write_file(folder / MODEL, verified_bytes(final.network(), final.config, final.spec, describe(final)))
     if not recipe.folds:
         return []
-    with Segmenter(model) as segmenter:
+    with Segmenter(folder / MODEL) as segmenter:
         return score_cases(dataset, trainer.validation, from_segmenter(segmenter, dataset))
 
 

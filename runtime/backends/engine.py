@@ -74,7 +74,7 @@ def profile_shapes(model: Model, max_plane: int) -> list[tuple[int, ...]]:
 
 def build_engine(library: ModuleType, model: Model, max_plane: int, for_this_gpu: bool) -> bytes:
     """A strongly typed engine, which takes its FP16 from the graph. TensorRT-RTX needs no GPU unless `for_this_gpu`."""
-    logger.info("building the TensorRT engine, once")
+    logger.info("Building the TensorRT engine for this model. Later runs skip this.")
     log = log_of(library)
     with log.listening():
         builder = log.check(library.Builder(log.receiver), "start")

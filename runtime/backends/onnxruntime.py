@@ -40,7 +40,7 @@ def _open_on_gpu(model: Model, index: int, threads: int | None) -> Backend:
         precision: Precision = "fp16" if gpu.has_tensor_cores else "fp32"
         max_plane = largest_plane(model, gpu.free_bytes(), 2 if precision == "fp16" else 4)
     library.preload_dlls()
-    options = {"device_id": index, "prefer_nhwc": int(precision == "fp16"), "arena_extend_strategy": "kSameAsRequested"}
+    options = {"device_id": index, "arena_extend_strategy": "kSameAsRequested"}
     session = _session(library, model, precision, threads, CUDA, options)
     network = _BoundNetwork(library, session, index)
     resources = ExitStack()

@@ -1,10 +1,12 @@
-"""OpenVINO on the CPU, in bf16 where the CPU has it."""
+"""OpenVINO on the CPU, in INT8 where the model and the CPU have it, else in bf16 where the CPU has that."""
 
 import logging
+import os
 from types import ModuleType
 from typing import Any
 
 import numpy as np
+from llvmlite.binding import get_host_cpu_features
 
 from runtime.backends.base import CPU_MEMORY_BYTES, Backend, Lane, Shape, largest_plane
 from runtime.cache import CacheEntry
@@ -21,6 +23,13 @@ def import_openvino() -> ModuleType:
         return import_without("openvino", "openvino.tools.ovc")
     except ImportError as error:
         raise BackendError(f"openvino cannot be imported ({error})") from error
+
+
+def has_exact_int8() -> bool:
+    """Without VNNI, the sum of two 8-bit products can saturate in 16 bits. oneDNN can be told not to use it."""
+    features = get_host_cpu_features()
+    is_limited = "ONEDNN_MAX_CPU_ISA" in os.environ or "DNNL_MAX_CPU_ISA" in os.environ
+    return bool(features.get("avx512vnni") or features.get("avxvnni")) and not is_limited
 
 
 class _Request(Lane):
@@ -40,11 +49,12 @@ class _Request(Lane):
         return self._request.get_output_tensor().data[0]
 
 
-def open_backend(model: Model, gpu: None, threads: int | None, allow_bf16: bool = True) -> Backend:
+def open_backend(model: Model, gpu: None, threads: int | None, full_precision: bool = False) -> Backend:
     openvino = import_openvino()
     core = openvino.Core()
     features = core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
-    bf16 = allow_bf16 and "BF16" in features
+    bf16 = not full_precision and "BF16" in features
+    ranges = model.int8 if model.int8 and not full_precision and has_exact_int8() else {}
     config = {
         "INFERENCE_PRECISION_HINT": "bf16" if bf16 else "f32",
         "INFERENCE_NUM_THREADS": threads or 0,
@@ -52,13 +62,17 @@ def open_backend(model: Model, gpu: None, threads: int | None, allow_bf16: bool 
         "ENABLE_CPU_PINNING": False,
     }
     processor = core.get_property("CPU", "FULL_DEVICE_NAME")
-    entry = CacheEntry("openvino", model.sha256, openvino.get_version(), processor, features, bf16)
+    entry = CacheEntry("openvino", model.sha256, openvino.get_version(), processor, features, bf16, ranges)
     if blob := entry.read():
         compiled = core.import_model(blob, "CPU", config)
     else:
         logger.info("compiling the model for this CPU, once")
-        compiled = core.compile_model(core.read_model(model.graph("fp32").SerializeToString()), "CPU", config)
+        from runtime.quantise import quantise
+
+        graph = quantise(model.graph("fp32"), ranges) if ranges else model.graph("fp32")
+        compiled = core.compile_model(core.read_model(graph.SerializeToString()), "CPU", config)
         entry.write(compiled.export_model().getvalue())
     # With one thread, the next slab is not prepared while this one computes.
     lanes = [_Request(compiled) for _ in range(1 if threads == 1 else 2)]
-    return Backend("openvino", "cpu", "bf16" if bf16 else "fp32", lanes, largest_plane(model, CPU_MEMORY_BYTES, 4))
+    precision = "int8" if ranges else "bf16" if bf16 else "fp32"
+    return Backend("openvino", "cpu", precision, lanes, largest_plane(model, CPU_MEMORY_BYTES, 4))

@@ -1,0 +1,67 @@
+"""Calibrating INT8 on real scans, and keeping it only where it is faster and the masks survive."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from export.verify import CPU
+from runtime.backends import openvino
+from runtime.backends.base import Backend, BlockingLane
+from runtime.backends.interpreter import Interpreter, Step
+from runtime.job import segment_scan
+from runtime.model import Model, Ranges
+from runtime.scan import Scan
+from train.dataset import Dataset
+from train.metrics import mean_dice
+
+CASES = 6
+MIN_SPEED_UP, MIN_AGREEMENT, MAX_DICE_LOSS = 1.15, 0.995, 0.001
+# Narrower inputs gain nothing, and include the image itself.
+MIN_CHANNELS = 16
+
+
+def calibrate(model: Model, scans: Iterable[Scan], slices: range | None = None) -> Ranges:
+    """The least and greatest value that each wide convolution reads. Zero, the padding, is always within them."""
+    graph, ranges = Interpreter(model.graph("fp32"), CPU), Ranges()
+
+    def note(step: Step, inputs: list[Any], _: Tensor) -> None:
+        if step.operator == "Conv" and inputs[0].shape[1] >= MIN_CHANNELS and inputs[1].shape[-1] > 1:
+            low, high = ranges.get(step.inputs[0], (0.0, 1e-6))
+            ranges[step.inputs[0]] = min(low, inputs[0].amin().item()), max(high, inputs[0].amax().item())
+
+    lane = BlockingLane(lambda slab: graph(torch.from_numpy(slab), note).numpy())
+    for scan in scans:
+        segment_scan(scan, model.spec, Backend("torch", "cpu", "fp32", [lane]), slices=slices)
+    return ranges
+
+
+def try_int8(model: Model, dataset: Dataset) -> tuple[Ranges, str]:
+    """The ranges, or none if INT8 does not pay, and the evidence. Other cases are judged than calibrated on."""
+    if not openvino.has_exact_int8():
+        return {}, "INT8 was not tried: this CPU has no VNNI"
+    cases = dataset.cases()
+    cases = cases[:: max(1, len(cases) // (2 * CASES))][: 2 * CASES]
+    ranges = calibrate(model, (dataset.read(case)[0] for case in cases[::2]))
+    backends = [
+        openvino.open_backend(replace(model, int8={}), None, None, full_precision=True),
+        openvino.open_backend(replace(model, int8={}), None, None),
+        openvino.open_backend(replace(model, int8=ranges), None, None),
+    ]
+    rows, classes = [], len(model.spec.labels)
+    for scan, truth in map(dataset.read, cases[1::2] or cases):
+        exact, usual, small = (segment_scan(scan, model.spec, backend) for backend in backends)
+        loss = mean_dice(exact.mask, truth, classes) - mean_dice(small.mask, truth, classes)
+        rows.append(
+            (usual.timings["network"] / small.timings["network"], mean_dice(small.mask, exact.mask, classes), loss)
+        )
+    speed_ups, agreements, losses = np.transpose(rows)
+    speed_up, agreement, loss = np.median(speed_ups), agreements.min(), losses.mean()
+    kept = speed_up >= MIN_SPEED_UP and agreement >= MIN_AGREEMENT and loss <= MAX_DICE_LOSS
+    return ranges if kept else {}, (
+        f"INT8 is {'kept' if kept else 'dropped'}: on {len(rows)} case(s) it is {speed_up:.2f}x as fast as"
+        f" {backends[1].precision}, agrees with FP32 to a Dice of {agreement:.4f} or more, and costs {loss:.4f} of Dice"
+    )
