@@ -18,6 +18,7 @@ from runtime.errors import BackendError
 from runtime.files import check_output
 from runtime.model import Model
 from runtime.optional import import_without
+from runtime.pipeline import Timings
 from runtime.readers import read_scan
 from runtime.segmenter import Segmenter
 from runtime.writers import check_outputs, save_output
@@ -99,8 +100,10 @@ def _segment(arguments: argparse.Namespace) -> None:
         check_output(path, [Path(arguments.model)])
     if any(".nii" in Path(path).name.lower() for path in (arguments.input, *outputs.values())):
         import_without("nibabel", "pydicom")  # It would spend a quarter of a second on DICOM support that we don't use.
+    timings = Timings()
     with ThreadPoolExecutor(1) as reader:
-        reading = reader.submit(read_scan, arguments.input, series=arguments.series, spacing=arguments.spacing)
+        read = timings.stage("read")(read_scan)
+        reading = reader.submit(read, arguments.input, series=arguments.series, spacing=arguments.spacing)
         segmenter = Segmenter(model, backend=arguments.backend, device=arguments.device, threads=arguments.threads)
     with segmenter:
         check_outputs(scan := reading.result(), outputs)
@@ -110,6 +113,7 @@ def _segment(arguments: argparse.Namespace) -> None:
             probabilities="probabilities" in outputs,
             progress=_show_progress if sys.stderr.isatty() else None,
         )
+    result.timings.update(timings, total=time.perf_counter() - started)
     for warning in result.warnings:
         print(f"warning: {warning}", file=sys.stderr)
     for name, millilitres in result.volumes_ml.items():

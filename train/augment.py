@@ -29,6 +29,8 @@ class Augmentation:
     distractors: float = 0  # the share of patches that get bright blobs in other tissue, as contrast agent gives
     saturate: float = 0  # the share of patches clipped lower than the window clips
     padding: float = 0  # the share of patches with flat grey away from the organ, as resampling tools pad CT with water
+    skulls: float = 0  # the share of patches without the organ that become a CT of a head, where the data has none
+    strip: float = 0  # the share of patches with all but the organ blanked, as an earlier skull-stripping leaves
     erase: float = 0  # the share of patches with a block of background blanked, as defacing does
 
 
@@ -46,6 +48,8 @@ def change_appearance(image: Tensor, organ: Tensor, strength: Augmentation, rand
         return random.uniform(-amount, amount)
 
     shape = tuple(image.shape)
+    if sometimes(strength.skulls, strength.skulls) and not organ.any():
+        image = _skull(shape, random)
     if sometimes(strength.organ_shift, 0.35):
         image = image + organ * random.uniform(-strength.organ_shift, strength.organ_shift / 3)
     if sometimes(strength.lesions, strength.lesions):
@@ -75,9 +79,24 @@ def change_appearance(image: Tensor, organ: Tensor, strength: Augmentation, rand
         fields = [smooth_field(random, shape, 50)[0, :1] for _ in range(shape[0] if random.random() < 0.5 else 1)]
         outside = (torch.cat(fields) > random.uniform(-1.5, 0.8)) * _away_from(organ, 8)
         image = image.lerp(torch.tensor(random.uniform(0.1, 0.4)), outside)
+    if sometimes(strength.strip, strength.strip):
+        image = image * (1 - _away_from(organ, int(random.integers(2))))
     if sometimes(strength.erase, strength.erase):
         image = _erase_background(image, organ, random)
     return image.clamp(0, 1)
+
+
+def _skull(shape: tuple[int, ...], random: np.random.Generator) -> Tensor:
+    """Even tissue with a few darker pools, in an oval of bone under a thin scalp."""
+    z, y, x = torch.meshgrid(*(torch.arange(size) - size / 2 for size in shape), indexing="ij")
+    rows, columns = random.uniform(14, 34) * random.uniform(0.8, 1.1, 2)
+    shift, taper = random.uniform(-15, 15, 2), 1 + z * random.uniform(-0.12, 0.12)
+    radius = torch.hypot((y - shift[0]) / rows, (x - shift[1]) / columns) * taper
+    depth = (1 - radius) * rows + smooth_field(random, shape, 12)[0] * random.uniform(0, 2)
+    brain = random.uniform(0.3, 0.5) + 0.03 * smooth_field(random, shape, 5)[0] - 0.17 * _blobs(random, shape, 0.8, 2)
+    bone, scalp = np.cumsum(random.uniform((1.2, 0), (4, 3)))
+    outside = (depth + scalp).clamp(0, 1) * random.uniform(0, 0.5)
+    return outside.lerp(torch.tensor(1.0), (depth + bone).clamp(0, 1)).lerp(brain, depth.clamp(0, 1))
 
 
 def _away_from(organ: Tensor, voxels: int) -> Tensor:
