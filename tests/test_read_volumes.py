@@ -10,7 +10,6 @@ import SimpleITK
 from PIL import Image
 
 from runtime import Scan, ScanError, read_scan
-from runtime.readers import values
 from tests.dicom_series import assert_same_scan, noise_scan
 
 SCAN = noise_scan()
@@ -69,7 +68,7 @@ def test_the_nifti_header_is_kept(tmp_path, kind):
 
 
 def test_a_large_volume_is_a_writable_array_of_its_own(tmp_path, monkeypatch):
-    monkeypatch.setattr(values, "_LARGE_BYTES", 1)
+    monkeypatch.setattr("runtime.memory._LARGE_BYTES", 1)
     path = save_nifti(tmp_path / "a.nii")
     scan = read_scan(path)
     assert_same_scan(scan, SCAN)

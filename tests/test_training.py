@@ -61,9 +61,9 @@ def options(data, out, *more):
 def trained(tmp_path_factory):
     data = make_data(tmp_path_factory.mktemp("trained") / "data")
     (data / "quick.toml").write_text(
-        QUICK.replace("every = 4", "every = 100").replace("16", "32") + "learning_rate = 0.02"
+        QUICK.replace("every = 4", "every = 100").replace("16", "32") + "learning_rate = 0.01\naugmentation = {}"
     )
-    assert fit.main(options(data, data.parent / "run", "--steps", 120)) == 0
+    assert fit.main(options(data, data.parent / "run", "--steps", 300)) == 0
     return data, data.parent / "run"
 
 
