@@ -53,6 +53,8 @@ def try_int8(model: Model, dataset: Dataset) -> tuple[Ranges, str]:
     ]
     rows, classes = [], len(model.spec.labels)
     for scan, truth in map(dataset.read, cases[1::2] or cases):
+        for backend in backends[1:]:  # A shape's first slab also pays for its kernels and buffers.
+            segment_scan(scan, model.spec, backend, slices=range(1))
         exact, usual, small = (segment_scan(scan, model.spec, backend) for backend in backends)
         loss = mean_dice(exact.mask, truth, classes) - mean_dice(small.mask, truth, classes)
         rows.append(

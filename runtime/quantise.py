@@ -11,6 +11,7 @@ def quantise(model: onnx.ModelProto, ranges: Mapping[str, tuple[float, float]]) 
     """In place. A convolution whose input has a range reads it as uint8, through int8 weights scaled by channel."""
     graph = model.graph
     weights = {tensor.name: tensor for tensor in graph.initializer}
+    copies = {node.output[0] for node in graph.node if node.op_type in ("Concat", "MaxPool", "Slice")}
     nodes, done = [], set()
 
     def constants(name: str, **values: np.ndarray) -> list[str]:
@@ -24,7 +25,11 @@ def quantise(model: onnx.ModelProto, ranges: Mapping[str, tuple[float, float]]) 
                 low, high = ranges[x]
                 step = (high - low) / 255
                 scale = constants(x, step=np.array(step, np.float32), zero=np.array(round(-low / step), np.uint8))
-                nodes.append(helper.make_node("QuantizeLinear", [x, *scale], [f"{x}_levels"]))
+                source = f"{x}_floored" if x in copies else x
+                if x in copies:
+                    # This changes no value. OpenVINO fuses the rounding into it, where alone it takes three passes.
+                    nodes.append(helper.make_node("Max", [x, *constants(x, low=np.array(low, np.float32))], [source]))
+                nodes.append(helper.make_node("QuantizeLinear", [source, *scale], [f"{x}_levels"]))
                 nodes.append(helper.make_node("DequantizeLinear", [f"{x}_levels", *scale], [f"{x}_int8"]))
             if weight not in done:
                 values = numpy_helper.to_array(weights[weight])
