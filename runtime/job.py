@@ -30,11 +30,12 @@ def segment_scan(
     slices, timings = slices or range(shape[0]), Timings() if timings is None else timings
     mask = zeros(shape, np.uint8)
     maps = zeros((len(spec.labels), *shape), np.float32) if probabilities else None
+    skip_empty = skip_empty and not probabilities
     with timings.stage("preprocess"):
-        view = ModelView(scan, spec)
-    # What skipping can miss are thin, separate pieces, so it is only for models that would discard those.
-    skip_empty = skip_empty and spec.clean_up.keep_largest and not probabilities
-    run_network(view, backend, Stitcher(view.grid, spec, mask, slices, maps), timings, progress, cancel, skip_empty)
+        view = ModelView(scan, spec, skip_air=skip_empty)
+    # Skipping slices can miss thin, separate pieces, so it is only for models that would discard those.
+    skip_slices = skip_empty and spec.clean_up.keep_largest
+    run_network(view, backend, Stitcher(view.grid, spec, mask, slices, maps), timings, progress, cancel, skip_slices)
     return finish(scan, mask, spec, backend, model_sha256, timings, slices, maps)
 
 

@@ -41,9 +41,9 @@ def run_network(
     timings: Timings,
     progress: Progress | None = None,
     cancel: Flag | None = None,
-    skip_empty: bool = False,
+    skip_slices: bool = False,
 ) -> None:
-    """With `skip_empty`, a model with strided slabs runs one phase of the stride first, to find the organ."""
+    """With `skip_slices`, a model with strided slabs runs one phase of the stride first, to find the organ."""
     plan, wanted = view.spec.slabs, stitcher.wanted
     stride = plan.stride(view.grid.z.mm)
 
@@ -57,7 +57,7 @@ def run_network(
             report(0)
 
     slabs = list(plan_slabs(plan, wanted, stride))
-    if skip_empty and stride > 1 and plan.any_depth:
+    if skip_slices and stride > 1 and plan.any_depth:
         run([slab for slab in slabs if slab.kept.start in wanted[::stride]], 0, 1 / stride)
         run(list(plan_gaps(plan, wanted, stride, stitcher.occupied)), 1 / stride, 1)
     else:

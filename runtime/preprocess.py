@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from runtime.crop import crop_to_patient
 from runtime.errors import ScanError
 from runtime.grid import fit_grid
 from runtime.kernels.clahe import equalise_and_standardise
@@ -17,9 +18,10 @@ SAMPLE_VOXELS = 200_000
 class ModelView:
     """A scan as a model sees it. Voxels are computed on request; beyond the scan its edge repeats."""
 
-    def __init__(self, scan: Scan, spec: ModelSpec) -> None:
+    def __init__(self, scan: Scan, spec: ModelSpec, skip_air: bool = False) -> None:
         self.scan, self.spec = scan, spec
-        self.grid = fit_grid(scan, spec)
+        whole = fit_grid(scan, spec)
+        self.grid = crop_to_patient(whole, scan, spec) if skip_air else whole
         self.window = find_window(self.grid.oriented(scan.voxels), spec.normalisation)
         self._plane_taps = [axis.from_scan(range(axis.size)) for axis in self.grid[1:]]
 

@@ -78,7 +78,7 @@ class Segmenter:
                     model_sha256=self.model.sha256,
                     slices=wanted,
                     probabilities=probabilities,
-                    skip_empty=skip_empty,
+                    skip_empty=skip_empty and clean_up,
                     timings=timings,
                     progress=progress,
                     cancel=cancel,
