@@ -13,7 +13,7 @@ import torch
 from runtime import Segmenter, read_scan
 from runtime.model import Model
 from runtime.preprocess import ModelView
-from tests.phantoms import phantom
+from tests.labelled import QUICK, make_data, save
 from tests.processes import run
 from train import evaluate, fit, loop
 from train.augment import Augmentation
@@ -24,28 +24,6 @@ from train.losses import cross_entropy, weighted_dice
 from train.patches import Patches
 from train.prepared import prepare
 from train.recipe import FOLDER, Recipe, read_settings
-
-QUICK = "width = 4\nbatch = 2\ndepth = 8\nkeep = 6\npatch = [16, 16]\nvalidate_every = 4\n"
-
-
-def save(values, path, affine=None):
-    path.parent.mkdir(exist_ok=True)
-    nibabel.save(nibabel.Nifti1Image(values.T, np.diag([1.0, 1, 2, 1]) if affine is None else affine), path)
-
-
-def make_data(folder):
-    """A body with a brighter top, labelled 1 and 4."""
-    folder.mkdir()
-    description = {"channel_names": {"0": "MRI"}, "labels": {"background": 0, "body": 1, "=top": 4}}
-    (folder / "dataset.json").write_text(json.dumps(description))
-    for number, split in enumerate(["Tr"] * 4 + ["Ts"] * 2):
-        label = (phantom((12 + number, 18, 17)).voxels > 0).astype(np.uint8)
-        label[7:] *= 4
-        image = np.sqrt(label, dtype=np.float32) * 50 + np.random.default_rng(number).normal(9, 2, label.shape)
-        save(image.astype(np.int16), folder / f"images{split}" / f"case{number}_0000.nii.gz")
-        save(label, folder / f"labels{split}" / f"case{number}.nii.gz")
-    (folder / "quick.toml").write_text(QUICK)
-    return folder
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ from runtime.command import positive_integer, positive_number, run_command
 from runtime.files import atomic_output
 from runtime.model import Model
 from runtime.segmenter import Segmenter
+from train.allocator import keep_freed_memory
 from train.card import describe
 from train.checkpoint import Checkpoint
 from train.cluster import Cluster, join_cluster
@@ -52,13 +53,17 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _fit(arguments: argparse.Namespace) -> None:
-    started, out = time.monotonic(), arguments.out
-    dataset = Dataset.open(arguments.data)
-    earlier = sorted([*out.glob(LAST), *out.glob(f"fold-*/{LAST}")])
-    if not arguments.resume and (earlier or (out / MODEL).exists()):
+    dataset, out = Dataset.open(arguments.data), arguments.out
+    if not arguments.resume and (_checkpoints(out) or (out / MODEL).exists()):
         raise TrainingError(f"{out} already holds a run; add --resume, or choose another folder")
     start = Model.load(arguments.init) if arguments.init else None
-    chosen = _chosen_settings(arguments, start)
+    fit(dataset, _chosen_settings(arguments, start), out, start)
+
+
+def fit(dataset: Dataset, chosen: dict[str, Any], out: Path, start: Model | None = None) -> None:
+    """Train and export, or go on with the run in `out`. Settings that are not `chosen` are derived."""
+    started, earlier = time.monotonic(), _checkpoints(out)
+    keep_freed_memory()
     with join_cluster() as cluster:
         recipe = _resumed_recipe(earlier[0], chosen) if earlier else _new_recipe(dataset, chosen, cluster)
         scores = []
@@ -82,6 +87,10 @@ def _fit(arguments: argparse.Namespace) -> None:
         if scores:
             print_summary(scores)
             write_scores(scores, out)
+
+
+def _checkpoints(out: Path) -> list[Path]:
+    return sorted([*out.glob(LAST), *out.glob(f"fold-*/{LAST}")])
 
 
 def _chosen_settings(arguments: argparse.Namespace, start: Model | None) -> dict[str, Any]:
