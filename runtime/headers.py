@@ -9,6 +9,9 @@ if TYPE_CHECKING:
     from nibabel import Nifti1Header
     from pydicom import Dataset
 
+# Between NIfTI's RAS and a scan's LPS, either way.
+FLIP_RAS_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class NiftiHeader:

@@ -14,7 +14,7 @@ from runtime.spec import ModelSpec
 if TYPE_CHECKING:
     import SimpleITK
 
-AIR_HU = -1024
+MASKED_OUT_HU = -1024
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -73,7 +73,7 @@ class Result:
         self._require_voxels()
         voxels, box = self.scan.voxels, self.box
         holds_air = self.is_ct and np.can_cast(np.int16, voxels.dtype)
-        masked = np.full_like(voxels, AIR_HU if holds_air else 0)
+        masked = np.full_like(voxels, MASKED_OUT_HU if holds_air else 0)
         if box:
             np.copyto(masked[box], voxels[box], where=self.mask[box] > 0)
         self._save_volume(masked[None], path)

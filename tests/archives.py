@@ -1,8 +1,6 @@
 """Folders of scans, and a model file whose right answer is known."""
 
 import csv
-import os
-import sys
 from dataclasses import replace
 
 import nibabel
@@ -13,7 +11,6 @@ from runtime import read_scan
 from runtime.model import INPUT, OUTPUT, pack
 from runtime.spec import Slabs
 from tests.phantoms import THRESHOLD_SPEC, phantom
-from tests.processes import ROOT
 
 
 def save_threshold_model(path, level=0.5):
@@ -54,12 +51,3 @@ def assert_mask_of(scan, row, folder):
     assert row["status"] == "done", row
     np.testing.assert_array_equal(read_scan(folder / row["mask"]).voxels, scan.voxels > 50)
     assert abs(float(row["bright_ml"]) - (scan.voxels > 50).sum() * scan.voxel_ml) < 1e-3
-
-
-def python(*arguments, **variables):
-    """Options for subprocess that run this checkout."""
-    return {
-        "args": [sys.executable, *map(str, arguments)],
-        "env": os.environ | {"PYTHONPATH": str(ROOT)} | variables,
-        "text": True,
-    }

@@ -1,4 +1,4 @@
-"""Counting work, so that the rewrites' savings can be tested and speeds stated per FLOP."""
+"""Counting work, so that the rewrites' savings can be tested."""
 
 import math
 

@@ -13,12 +13,14 @@ from runtime.cli import SAMPLE
 ROOT = Path(__file__).parents[1]
 
 
-def run(*command, cwd=ROOT, timeout=240, **changes):
-    """`changes` are to the environment; None removes a variable."""
+def process_options(*command, cwd=ROOT, **changes):
+    """For subprocess. `changes` are to the environment; None removes a variable."""
     environment = {k: str(v) for k, v in (os.environ | {"PYTHONPATH": ROOT} | changes).items() if v is not None}
-    return subprocess.run(
-        list(map(str, command)), cwd=cwd, env=environment, timeout=timeout, capture_output=True, text=True
-    )
+    return {"args": list(map(str, command)), "cwd": cwd, "env": environment, "text": True}
+
+
+def run(*command, timeout=240, **options):
+    return subprocess.run(**process_options(*command, **options), timeout=timeout, capture_output=True)
 
 
 def run_script(script, *arguments, prefix=(), **options):

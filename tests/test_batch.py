@@ -3,7 +3,7 @@
 import logging
 import os
 import signal
-import subprocess
+import sys
 import threading
 import weakref
 
@@ -15,8 +15,9 @@ from runtime.batch.journal import open_journal
 from runtime.cli import main
 from runtime.readers.found import Found
 from runtime.spreadsheet import write_csv
-from tests.archives import assert_mask_of, numbered_scan, python, save_nifti, save_threshold_model, statuses, table
+from tests.archives import assert_mask_of, numbered_scan, save_nifti, save_threshold_model, statuses, table
 from tests.dicom_series import save_series, series_of
+from tests.processes import run
 
 KILLED_WHILE_WRITING_SCAN_3 = """
 import os, signal, sys
@@ -133,7 +134,7 @@ def test_another_models_results_do_not_count(scans, batch, model, out):
 
 
 def test_a_killed_batch_resumes(scans, batch, model, out, reads):
-    killed = subprocess.run(**python("-c", KILLED_WHILE_WRITING_SCAN_3, "batch", scans, "--model", model, "-o", out))
+    killed = run(sys.executable, "-c", KILLED_WHILE_WRITING_SCAN_3, "batch", scans, "--model", model, "-o", out)
     assert killed.returncode == -signal.SIGKILL
     kept = {path.name: path.stat().st_mtime_ns for path in out.glob("[!.]*")}
     assert len(kept) >= 2
@@ -227,4 +228,4 @@ def test_refusals_are_one_line(tmp_path, scans, batch, out, capsys):
 
 def test_other_commands_import_only_its_options():
     code = "import sys, runtime.cli; print(*sorted(m for m in sys.modules if m.startswith(('runtime.batch.', 'ray'))))"
-    assert subprocess.check_output(**python("-c", code)).split() == ["runtime.batch.command"]
+    assert run(sys.executable, "-c", code).stdout.split() == ["runtime.batch.command"]

@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 import socket
-import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,7 +13,8 @@ import pytest
 
 from runtime.batch.cluster import DIED_TWICE, RAN_TWICE, plan_shares
 from runtime.batch.worker import Settings
-from tests.archives import assert_mask_of, numbered_scan, python, save_nifti, save_threshold_model, table
+from tests.archives import assert_mask_of, numbered_scan, save_nifti, save_threshold_model, table
+from tests.processes import need, run
 
 ISOLATED = ["unshare", "-rn", "sh", "-c", 'PATH="$PATH:/usr/sbin" ip link set lo up && exec "$@"', "sh"]
 TRACED = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect,bind", "-o"]
@@ -59,10 +60,9 @@ sys.exit(cli.main(sys.argv[2:]))
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    if not (shutil.which("unshare") and subprocess.run([*ISOLATED, *TRACED, os.devnull, "true"]).returncode == 0):
-        reason = "it needs `unshare -rn`, ip and strace, to keep Ray off the network and to check that it stays off"
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+def batch_run(tmp_path_factory):
+    can_watch = shutil.which("unshare") and run(*ISOLATED, *TRACED, os.devnull, "true").returncode == 0
+    need(can_watch, "`unshare -rn`, ip and strace, to keep Ray off the network and to check that it stays off")
     folder = tmp_path_factory.mktemp("ray")
     scans, out, trace = folder / "patients", folder / "out", folder / "trace"
     for number, name in enumerate([*range(8), "deadly"]):
@@ -71,39 +71,37 @@ def run(tmp_path_factory):
     batch = ["batch", scans, "--model", save_threshold_model(folder / "model.slabseg"), "-o", out, "--threads", 1]
     # Ray's sockets need a short path.
     with tempfile.TemporaryDirectory() as home:
-        options = python("-c", OWNER, "-c", DRIVER, folder, *batch, RAY_TMPDIR=home, HOME=home)
-        options["args"] = [*ISOLATED, *TRACED, trace, *options["args"]]
-        options["env"].pop("CI", None)
-        done = subprocess.run(**options, capture_output=True, timeout=240)
+        command = *ISOLATED, *TRACED, trace, sys.executable, "-c", OWNER, "-c", DRIVER, folder, *batch
+        done = run(*command, RAY_TMPDIR=home, HOME=home, CI=None)
         logs = {path.name: path.read_bytes() for path in Path(home).glob("ray/session_2*/logs/*") if path.is_file()}
     assert (out / "volumes.csv").exists(), done.stderr
     starts = (folder / "starts").read_text().split()
     return SimpleNamespace(done=done, out=out, logs=logs, trace=trace.read_text(), starts=starts)
 
 
-def test_a_dead_workers_scans_run_again(run):
-    rows = table(run.out)
+def test_a_dead_workers_scans_run_again(batch_run):
+    rows = table(batch_run.out)
     for number in range(8):
-        assert_mask_of(numbered_scan(number), rows[number], run.out)
+        assert_mask_of(numbered_scan(number), rows[number], batch_run.out)
     assert RAN_TWICE in rows[0]["warnings"]
-    assert len(run.starts) <= 2 + 3, "only a death starts another Segmenter"
+    assert len(batch_run.starts) <= 2 + 3, "only a death starts another Segmenter"
 
 
-def test_a_scan_that_kills_every_worker_is_named(run):
-    deadly, junk = table(run.out)[8:]
+def test_a_scan_that_kills_every_worker_is_named(batch_run):
+    deadly, junk = table(batch_run.out)[8:]
     assert (deadly["status"], deadly["error"], junk["status"]) == ("failed", DIED_TWICE, "failed")
-    assert f"deadly.nii: {DIED_TWICE}" in run.done.stderr
-    assert run.done.returncode == 1
-    assert len([path for path in run.out.rglob("*") if path.is_file()]) == 8 + len(["table", "journal"])
+    assert f"deadly.nii: {DIED_TWICE}" in batch_run.done.stderr
+    assert batch_run.done.returncode == 1
+    assert len([path for path in batch_run.out.rglob("*") if path.is_file()]) == 8 + len(["table", "journal"])
 
 
-def test_ray_stays_on_loopback_and_logs_no_path(run):
-    addresses = set(re.findall(r'connect\(.*(?:inet_addr\(|AF_INET6, )"([^"]+)"', run.trace))
+def test_ray_stays_on_loopback_and_logs_no_path(batch_run):
+    addresses = set(re.findall(r'connect\(.*(?:inet_addr\(|AF_INET6, )"([^"]+)"', batch_run.trace))
     assert addresses
     assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
-    assert "raylet.out" in run.logs
-    assert "dashboard.log" not in run.logs
-    assert not [name for name, log in run.logs.items() if b"junk.nii" in log or b"deadly.nii" in log]
+    assert "raylet.out" in batch_run.logs
+    assert "dashboard.log" not in batch_run.logs
+    assert not [name for name, log in batch_run.logs.items() if b"junk.nii" in log or b"deadly.nii" in log]
 
 
 def test_an_address_that_nothing_answers_is_refused_at_once(tmp_path):
@@ -111,8 +109,7 @@ def test_an_address_that_nothing_answers_is_refused_at_once(tmp_path):
     batch = ["batch", tmp_path, "--model", save_threshold_model(tmp_path / "model.slabseg"), "-o", tmp_path]
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
-        command = python("-m", "runtime", *batch, "--ray", f"127.0.0.1:{deaf.getsockname()[1]}")
-        done = subprocess.run(**command, capture_output=True, timeout=60)
+        done = run(sys.executable, "-m", "runtime", *batch, "--ray", f"127.0.0.1:{deaf.getsockname()[1]}", timeout=60)
     assert done.returncode == 1
     assert done.stderr.splitlines()[-1].startswith("slabseg: error: cannot use the Ray cluster")
 

@@ -3,6 +3,7 @@
 import queue
 import signal
 import subprocess
+import sys
 from contextlib import contextmanager
 from itertools import takewhile
 
@@ -14,16 +15,16 @@ from pynetdicom import AE, evt
 
 from runtime import Scan, read_scan
 from runtime.cli import SAMPLE
-from tests.archives import ROOT, python, save_threshold_model
+from tests.archives import save_threshold_model
 from tests.dicom_series import series_of
 from tests.phantoms import phantom
+from tests.processes import ROOT, process_options, run
 
 LOOPBACK = "127.0.0.1"
 
 
 def segment_sample(mask, *options):
-    command = python(ROOT / "examples" / "progress_and_cancel.py", SAMPLE, mask, *options)
-    return subprocess.run(**command, capture_output=True, timeout=120)
+    return run(sys.executable, ROOT / "examples" / "progress_and_cancel.py", SAMPLE, mask, *options)
 
 
 def test_progress_rises_to_the_end(tmp_path):
@@ -61,7 +62,7 @@ def receiver(*options):
     archive.add_requested_context(CTImageStorage, ExplicitVRLittleEndian)
     server = archive.start_server((LOOPBACK, 0), block=False, evt_handlers=[(evt.EVT_C_STORE, keep)])
     ports = "--port", 0, "--reply-port", server.server_address[1]
-    command = python(ROOT / "examples" / "dicom_receiver.py", *ports, *options)
+    command = process_options(sys.executable, ROOT / "examples" / "dicom_receiver.py", *ports, *options)
     with subprocess.Popen(**command, stdout=subprocess.PIPE) as process:
         try:
             port = int(process.stdout.readline().split()[-1])

@@ -8,7 +8,6 @@ import pytest
 
 from export import build, convert
 from export.convert import from_model, to_model_file
-from export.flops import graph_flops, network_flops
 from export.untrained import untrained
 from runtime import ModelError, Segmenter
 from runtime.backends import open_backend
@@ -16,6 +15,7 @@ from runtime.backends.engine import build_engine, log_of
 from runtime.backends.interpreter import OPERATORS as INTERPRETED
 from runtime.graph import OPERATORS
 from runtime.model import Model, relative_error
+from tests.flops import graph_flops, network_flops
 from tests.models import DENSE, SENSOR, model_bytes, random_network, spec_of, tiny_model
 from tests.phantoms import phantom
 from train.inference import kept_logits

@@ -3,7 +3,6 @@
 import logging
 import os
 import shutil
-import subprocess
 import sys
 import warnings
 import zipfile
@@ -20,6 +19,7 @@ from pydicom import uid
 from runtime import ScanError, read_scan
 from runtime.readers import entries, guards
 from tests.dicom_series import ENCODERS, assert_same_scan, enhanced_of, noise_scan, save_series, series_of, transcoded
+from tests.processes import run
 from tests.test_read_volumes import itk_image, save_nifti, save_pngs
 
 SCAN = noise_scan((3, 9, 11))
@@ -45,8 +45,7 @@ def save_sample(kind, folder):
 
 
 def run_python(code, *arguments):
-    command = [sys.executable, "-c", code, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=60, cwd=Path(__file__).parents[1])
+    done = run(sys.executable, "-c", code, *arguments, timeout=60)
     assert (done.returncode, done.stderr) == (0, "")
     return done.stdout
 
@@ -137,6 +136,17 @@ def test_pipes_and_link_loops_do_not_hang(tmp_path):
     assert_same_scan(read_scan(tmp_path), SCAN)
     with pytest.raises(ScanError, match="not a regular file"):
         read_scan(tmp_path / "pipe.nii")
+
+
+def test_a_broken_link_stops_a_series_only_where_it_stands_for_a_slice(tmp_path):
+    save_series(series_of(SCAN), tmp_path)
+    last = max(tmp_path.iterdir())
+    (tmp_path / "notes").symlink_to("nowhere")
+    assert_same_scan(read_scan(tmp_path), SCAN)
+    last.unlink()
+    last.symlink_to("nowhere")
+    with pytest.raises(ScanError, match=f"{last.name} is named like a slice, but is a broken link"):
+        read_scan(tmp_path)
 
 
 def test_threads_read_alike_and_leave_the_settings_as_they_were(tmp_path):

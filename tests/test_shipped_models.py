@@ -2,12 +2,12 @@
 
 import functools
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
+from benchmarks.scans import COLIN27
 from runtime import Segmenter, read_scan
 from runtime.backends import openvino
 from runtime.backends.base import Backend, BlockingLane
@@ -21,7 +21,6 @@ from train.dataset import Dataset
 from train.metrics import dice
 from train.recipe import Recipe, read_settings
 
-COLIN27 = Path("/usr/share/mricron/templates/ch2.nii.gz")
 segmenter = functools.cache(lambda name: Segmenter(name, device="cpu"))
 
 

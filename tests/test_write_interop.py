@@ -12,6 +12,7 @@ import SimpleITK
 
 from runtime import read_scan
 from tests.dicom_series import enhanced_of
+from tests.processes import need
 from tests.test_write_dicom import GEOMETRIES, LABELS, awkward_labels, labelled_series, save_both, segmented, with_mask
 
 # Orthanc cannot be told to listen on loopback alone. So it listens nowhere, and this calls its REST API from inside.
@@ -34,8 +35,7 @@ def tool(name, package):
     program = shutil.which(
         name, path=os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path(), "/usr/sbin"])
     )
-    if program is None:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{name} is absent: install {package}")
+    need(program, f"{name}, from {package}")
 
     def run(*arguments, **options):
         done = subprocess.run([program, *arguments], capture_output=True, timeout=60, **options)

@@ -4,9 +4,10 @@ import io
 import os
 import re
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
@@ -80,24 +81,37 @@ class Member(Entry):
         return Member(path, self.archive, self.index) if path in self.index else None
 
 
+def walk(folder: Path, on_error: Callable[[OSError], None]) -> Iterator[list[Entry]]:
+    """The files of a folder, then of each one under it, without hidden ones. Links are followed, each folder once."""
+    seen: set[str] = set()
+    for parent, folders, names in os.walk(folder, onerror=on_error, followlinks=True):
+        if (real := os.path.realpath(parent)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not is_clutter(name))
+        paths = (Path(parent, name) for name in sorted(names) if not is_clutter(name))
+        yield [Entry(path) for path in paths if not _is_special(path)]
+
+
+def _is_special(path: Path) -> bool:
+    """Opening a pipe or a device may block. A broken link is no such file: it may stand for a missing slice."""
+    try:
+        return not path.is_file() and path.exists()
+    except OSError:
+        return False
+
+
 def folder_entries(folder: Path, *, nested: bool = True) -> list[Entry]:
-    """The regular files under a folder, without hidden ones. Links are followed, each folder once."""
+    """The files of one scan's folder."""
+
+    def refuse(error: OSError) -> None:
+        raise error
+
     entries: list[Entry] = []
-    pending, seen, count = [folder], {folder.resolve()}, 0
-    while pending:
-        parent = pending.pop()
-        with os.scandir(parent) as children:
-            for child in children:
-                count += 1
-                _check_count(count, folder)
-                if is_clutter(child.name):
-                    continue
-                path = parent / child.name
-                if child.is_file():
-                    entries.append(Entry(path))
-                elif nested and child.is_dir() and (real := path.resolve()) not in seen:
-                    seen.add(real)
-                    pending.append(path)
+    for subfolders, files in enumerate(islice(walk(folder, refuse), None if nested else 1)):
+        entries += files
+        _check_count(subfolders + len(entries), folder)
     return sorted(entries, key=str)
 
 

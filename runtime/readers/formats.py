@@ -47,10 +47,13 @@ def identify(entry: Entry) -> Format | None:
 
 
 def by_format(entries: list[Entry]) -> defaultdict[Format | None, list[Entry]]:
-    found = defaultdict(list)
+    found: defaultdict[Format | None, list[Entry]] = defaultdict(list)
     for entry in entries:
         with refusing(entry):
-            found[identify(entry)].append(entry)
+            try:
+                found[identify(entry)].append(entry)
+            except FileNotFoundError:  # A broken link matters only where it is named like a slice.
+                found[None].append(entry)
     return found
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from nibabel import Nifti1Header, Nifti2Header, Spm2AnalyzeHeader
 
 from runtime.errors import ScanError
-from runtime.headers import NiftiHeader
+from runtime.headers import FLIP_RAS_LPS, NiftiHeader
 from runtime.readers.entries import Entry
 from runtime.readers.formats import pair_member
 from runtime.readers.guards import volume_shape
@@ -15,7 +15,6 @@ from runtime.readers.stored import GZIP_MAGIC, Encoding, decoded, read_voxels
 from runtime.readers.values import rescaled_volume
 from runtime.scan import Scan
 
-_RAS_TO_LPS = affine_from(axes_towards("RAS"))
 _UNITS = {1: "m", 3: "um"}
 _ANALYZE_ORIENTATIONS = dict(enumerate(("LAS", "LSA", "ASL", "LPS", "LIA", "AIL")))
 
@@ -80,11 +79,11 @@ def _affine(header: Any, voxel_size: np.ndarray, entry: Entry) -> tuple[np.ndarr
     is_nifti = isinstance(header, Nifti1Header)
     warnings: tuple[str, ...] = ()
     if is_nifti and header["sform_code"]:
-        affine = _RAS_TO_LPS @ header.get_sform()
+        affine = FLIP_RAS_LPS @ header.get_sform()
     elif not (voxel_size > 0).all():
         raise ScanError(f"{entry} has no usable voxel size: its header gives {voxel_size.tolist()}")
     elif is_nifti and header["qform_code"]:
-        affine = _RAS_TO_LPS @ header.get_qform()
+        affine = FLIP_RAS_LPS @ header.get_qform()
     else:
         orient = 0 if is_nifti else int.from_bytes(header["orient"].item())
         sides = _ANALYZE_ORIENTATIONS.get(orient, _ANALYZE_ORIENTATIONS[0])

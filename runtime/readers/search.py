@@ -1,6 +1,5 @@
 """Finds every scan under a folder, from names and headers."""
 
-import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -8,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from runtime.errors import ScanError
-from runtime.readers.entries import Entry, Member, is_clutter, zip_entries
+from runtime.readers.entries import Entry, Member, walk, zip_entries
 from runtime.readers.formats import Format, identify, is_image_of_pair
 from runtime.readers.found import Found
 from runtime.readers.guards import quietly, refusing
@@ -19,38 +18,12 @@ def find_scans(folder: Path, ignore: Callable[[Path], bool]) -> list[Found]:
     """In the order of their paths. What may be a scan but is damaged or out of reach is listed too."""
     if not folder.is_dir():
         raise ScanError(f"{folder} is not a folder")
-    entries, closed = _walk(folder)
+    closed: list[OSError] = []
+    entries = [entry for files in walk(folder, closed.append) for entry in files]
+    found = [Found(Path(error.filename), problem=f"cannot list {error.filename}: {error.strerror}") for error in closed]
     with quietly():
-        found = [*closed, *_scans_among(entries, ignore)]
+        found += _scans_among(entries, ignore)
     return sorted(found, key=lambda scan: (scan.path, scan.series, scan.identity))
-
-
-def _walk(folder: Path) -> tuple[list[Entry], list[Found]]:
-    """The files, and the folders that cannot be listed. Unlike one scan's folder, an archive has no size limit."""
-    entries: list[Entry] = []
-    closed: list[Found] = []
-    seen: set[str] = set()
-
-    def note(error: OSError) -> None:
-        closed.append(Found(Path(error.filename), problem=f"cannot list {error.filename}: {error.strerror}"))
-
-    for parent, folders, names in os.walk(folder, onerror=note, followlinks=True):
-        if (real := os.path.realpath(parent)) in seen:
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if not is_clutter(name))
-        paths = (Path(parent, name) for name in sorted(names) if not is_clutter(name))
-        entries += (Entry(path) for path in paths if not _is_special(path))
-    return entries, closed
-
-
-def _is_special(path: Path) -> bool:
-    """Opening a pipe or a device may block. A broken link is no such file: it is reported when it is opened."""
-    try:
-        return path.exists() and not path.is_file()
-    except OSError:
-        return False
 
 
 def _scans_among(entries: list[Entry], ignore: Callable[[Path], bool]) -> Iterator[Found]:

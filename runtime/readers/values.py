@@ -9,7 +9,7 @@ from runtime.errors import ScanError
 from runtime.memory import zeros
 from runtime.scan import Scan
 
-AIR_HU = -1000
+_AIR_HU = -1000
 _FAT_HU = -50
 _INT16 = np.iinfo(np.int16)
 
@@ -51,7 +51,7 @@ def with_finite_values(scan: Scan) -> Scan:
     if lowest == np.inf:
         raise ScanError("the scan holds no values: every voxel is NaN or infinite")
     # Only CT goes as low as fat, and its background is air even where all the air was masked out.
-    background = min(lowest, AIR_HU) if lowest < _FAT_HU or scan.modality == "CT" else min(lowest, 0)
+    background = min(lowest, _AIR_HU) if lowest < _FAT_HU or scan.modality == "CT" else min(lowest, 0)
     for plane in affected:
         plane[~np.isfinite(plane)] = background
     return replace(scan, warnings=(*scan.warnings, f"voxels that were NaN or infinite were set to {background:g}"))

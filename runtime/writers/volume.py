@@ -12,14 +12,13 @@ import numpy as np
 from isal import isal_zlib
 
 from runtime.files import PathLike, atomic_output
-from runtime.headers import NiftiHeader
+from runtime.headers import FLIP_RAS_LPS, NiftiHeader
 from runtime.scan import Scan
 from runtime.writers import VOLUME_ENDINGS, ending_of
 
 if TYPE_CHECKING:
     from nibabel import Nifti1Header
 
-LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 NIFTI_GEOMETRY = (
     *("pixdim", "xyzt_units", "qform_code", "sform_code", "srow_x", "srow_y", "srow_z"),
     *("quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
@@ -78,8 +77,8 @@ def _nifti_header(scan: Scan, channels: np.ndarray) -> "Nifti1Header":
     cosines = scan.affine[:3, :3] / scan.spacing
     square = np.allclose(cosines.T @ cosines, np.eye(3), rtol=0, atol=SHEAR_TOLERANCE)
     # A qform cannot hold shear, so there it is marked as unset and readers must take the sform.
-    header.set_qform(LPS_TO_RAS @ scan.affine, "scanner" if square else "unknown")
-    header.set_sform(LPS_TO_RAS @ scan.affine, "scanner")
+    header.set_qform(FLIP_RAS_LPS @ scan.affine, "scanner" if square else "unknown")
+    header.set_sform(FLIP_RAS_LPS @ scan.affine, "scanner")
     header.set_xyzt_units("mm")
     return header
 

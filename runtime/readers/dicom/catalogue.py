@@ -147,7 +147,7 @@ class Catalogue:
         patterns = {entry.name_pattern for entry in _entries(volume)}
         for entry in others:
             if entry.name_pattern in patterns:
-                raise ScanError(f"{entry} is named like a slice, but is empty, cut short or not DICOM")
+                raise ScanError(f"{entry} is named like a slice, but is a broken link, empty, cut short or not DICOM")
 
     def why_no_volume(self) -> str:
         found = "; ".join(f"{kind} ({count}x)" for kind, count in self._set_aside.items())
