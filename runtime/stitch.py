@@ -4,7 +4,7 @@ import numpy as np
 
 from runtime.errors import BackendError
 from runtime.grid import Grid, Taps
-from runtime.kernels.paint import find_rows, paint
+from runtime.kernels.paint import find_rows, paint, readers_of
 from runtime.kernels.resample import resample
 from runtime.spec import ModelSpec
 
@@ -24,6 +24,7 @@ class Stitcher:
             flipped = slice(len(mask) - slices.stop, len(mask) - slices.start)
             rows = slice(None) if axis.stored else flipped if axis.flipped else part
             self._taps.append(Taps(*(table[rows] for table in axis.to_scan())))
+        self._readers = readers_of(self._taps[2].cell, grid.x.size)
         self._previous: np.ndarray | None = None
         self.occupied: set[int] = set()  # The model's slices in which a logit passed the threshold.
 
@@ -51,7 +52,7 @@ class Stitcher:
             return
         taps = [Taps((index[done] - first) // kept.step, weight[done]), *self._taps[1:]]
         targets = slice(done[0], done[-1] + 1, kept.step)
-        paint(logits, found, self._threshold, *taps[0], *taps[1], *taps[2], self._mask[targets])
+        paint(logits, found, self._threshold, *taps[0], *taps[1], *taps[2], self._readers, self._mask[targets])
         if self._probabilities:
             _write_probabilities(logits, taps, [volume[targets] for volume in self._probabilities])
 

@@ -1,4 +1,7 @@
-"""Numba kernels. They release the GIL and use no thread pool, so any thread may call them."""
+"""Numba kernels. They release the GIL and use no thread pool, so any thread may call them.
+
+Their callers make most of their arrays: each NumPy function in a kernel lengthens the first run's compilation.
+"""
 
 from collections.abc import Callable
 from contextlib import suppress

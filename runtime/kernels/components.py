@@ -28,9 +28,14 @@ class Components(NamedTuple):
 
 def find_components(mask: np.ndarray) -> Components:
     """`mask` is a C-contiguous uint8 volume. Voxels are joined only where their labels are equal."""
-    runs, row_starts = _find_runs(mask.reshape(-1, mask.shape[2]))
-    owner, count = _join_runs(runs, row_starts, mask.shape[1])
-    return Components(runs, row_starts, owner, *_measure(runs, row_starts, owner, count, mask.shape[1]))
+    depth, height, width = mask.shape
+    row_starts = np.zeros(depth * height + 1, np.int64)
+    runs = _find_runs(mask.reshape(-1, width), row_starts, np.empty((depth * height + width, 3), np.int32))
+    owner = np.arange(len(runs))
+    count = _join_runs(runs, row_starts, height, owner)
+    (label, size), (low, high) = np.zeros((2, count), np.int64), np.zeros((2, count, 3), np.int64)
+    _measure(runs, row_starts, owner, height, label, size, low, high)
+    return Components(runs, row_starts, owner, label, size, low, high)
 
 
 def erase_components(mask: np.ndarray, components: Components, unwanted: np.ndarray) -> None:
@@ -46,10 +51,8 @@ def _is_empty(values: np.ndarray) -> bool:
 
 
 @kernel
-def _find_runs(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _find_runs(rows: np.ndarray, row_starts: np.ndarray, runs: np.ndarray) -> np.ndarray:
     count, width = rows.shape
-    row_starts = np.zeros(count + 1, np.int64)
-    runs = np.empty((count + width, 3), np.int32)
     for r in range(count):
         total = row_starts[r]
         if not _is_empty(rows[r]):
@@ -57,7 +60,7 @@ def _find_runs(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
                 runs = np.concatenate((runs, runs))
             total = _append_runs(rows[r], runs, total)
         row_starts[r + 1] = total
-    return runs[: row_starts[count]], row_starts
+    return runs[: row_starts[count]]
 
 
 @kernel
@@ -82,8 +85,8 @@ def _append_runs(row: np.ndarray, runs: np.ndarray, total: int) -> int:
 
 
 @kernel
-def _join_runs(runs: np.ndarray, row_starts: np.ndarray, height: int) -> tuple[np.ndarray, int]:
-    parent = np.arange(len(runs))
+def _join_runs(runs: np.ndarray, row_starts: np.ndarray, height: int, parent: np.ndarray) -> int:
+    """Each run starts as its own `parent`, and ends with its component's number there. Returns their count."""
     for row in range(len(row_starts) - 1):
         if row_starts[row] == row_starts[row + 1]:
             continue
@@ -115,15 +118,20 @@ def _join_runs(runs: np.ndarray, row_starts: np.ndarray, height: int) -> tuple[n
             count += 1
         else:
             parent[run] = parent[parent[run]]
-    return parent, count
+    return count
 
 
 @kernel
 def _measure(
-    runs: np.ndarray, row_starts: np.ndarray, owner: np.ndarray, count: int, height: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    label, size = np.zeros(count, np.int64), np.zeros(count, np.int64)
-    low, high = np.zeros((count, 3), np.int64), np.zeros((count, 3), np.int64)
+    runs: np.ndarray,
+    row_starts: np.ndarray,
+    owner: np.ndarray,
+    height: int,
+    label: np.ndarray,
+    size: np.ndarray,
+    low: np.ndarray,
+    high: np.ndarray,
+) -> None:
     for row in range(len(row_starts) - 1):
         for run in range(row_starts[row], row_starts[row + 1]):
             c, z, y = owner[run], row // height, row % height
@@ -133,7 +141,6 @@ def _measure(
             size[c] += last - first + 1
             low[c, 1], low[c, 2] = min(low[c, 1], y), min(low[c, 2], first)
             high[c, 0], high[c, 1], high[c, 2] = z, max(high[c, 1], y), max(high[c, 2], last)
-    return label, size, low, high
 
 
 @kernel

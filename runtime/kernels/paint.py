@@ -26,6 +26,11 @@ def find_rows(logits: np.ndarray, threshold: np.float32, found: np.ndarray) -> b
     return bool(largest < _INFINITY)
 
 
+def readers_of(index_x: np.ndarray, width: int) -> np.ndarray:
+    """Columns a to b - 1 of the logits are read by voxels `[0, a]` to `[1, b]` - 1 of a row. `index_x` must rise."""
+    return np.array([np.searchsorted(index_x[:, tap], np.arange(width + 1)) for tap in (-1, 0)])
+
+
 @kernel
 def paint(
     logits: np.ndarray,
@@ -37,17 +42,16 @@ def paint(
     weight_y: np.ndarray,
     index_x: np.ndarray,
     weight_x: np.ndarray,
+    readers: np.ndarray,
     mask: np.ndarray,
 ) -> None:
     """Interpolate logits [classes, z, y, x] and write the best class over the threshold into the zeroed `mask`.
 
-    Only the span of each row that can hold the organ is visited. `index_x` must be in rising order.
+    Only the span of each row that can hold the organ is visited. `readers` are those of `index_x`.
     """
     classes, width = logits.shape[0], logits.shape[3]
     row = np.empty(width, np.float32)
     best = np.empty(mask.shape[2], np.float32)
-    first_reader = np.searchsorted(index_x[:, -1], np.arange(width + 1))
-    last_reader = np.searchsorted(index_x[:, 0], np.arange(width + 1))
     for z in range(mask.shape[0]):
         for y in range(mask.shape[1]):
             wanted = False
@@ -71,7 +75,7 @@ def paint(
                 for x in range(width):
                     start = min(start, x if row[x] > threshold else width)
                     stop = max(stop, x + 1 if row[x] > threshold else 0)
-                for x in range(first_reader[start], last_reader[stop]):
+                for x in range(readers[0, start], readers[1, stop]):
                     value = np.float32(0)
                     for c in range(index_x.shape[1]):
                         value += weight_x[x, c] * row[np.uint64(index_x[x, c])]
