@@ -1,29 +1,17 @@
-"""Reading a DICOM folder and a .nii.gz, against SimpleITK."""
+"""Reading DICOM folders and a .nii.gz, against SimpleITK."""
 
 import shutil
 
-import nibabel
 import numpy as np
 import pytest
 import SimpleITK
-from isal import igzip
 
+from benchmarks.formats import SYNTAXES, save_as
 from runtime import read_scan
-from tests.dicom_series import save_series, series_of
 
 ROUNDS = {"small_ct": 5, "large_ct": 2}
-
-
-def save_dicom(scan, folder):
-    save_series(series_of(scan), folder)
-    return folder
-
-
-def save_nifti(scan, folder):
-    image = nibabel.Nifti1Image(scan.voxels.T, np.diag([-1, -1, 1, 1]) @ scan.affine)
-    with igzip.open(folder / "scan.nii.gz", "wb") as stream:
-        image.to_stream(stream)
-    return folder / "scan.nii.gz"
+# A compressed series costs the same for each slice, so the small one tells all.
+STORED = [*((size, kind) for size in ROUNDS for kind in ("dicom", "nii.gz")), *(("small_ct", k) for k in SYNTAXES)]
 
 
 def read_with_simpleitk(path):
@@ -31,14 +19,11 @@ def read_with_simpleitk(path):
     return SimpleITK.ReadImage(SimpleITK.ImageSeriesReader.GetGDCMSeriesFileNames(str(path)) if path.is_dir() else path)
 
 
-SAVERS = {"dicom": save_dicom, "nii.gz": save_nifti}
-
-
-@pytest.fixture(scope="module", params=[(size, kind) for size in ROUNDS for kind in SAVERS], ids="-".join)
+@pytest.fixture(scope="module", params=STORED, ids="-".join)
 def stored(request, tmp_path_factory):
     size, kind = request.param
     scan, folder = request.getfixturevalue(size), tmp_path_factory.mktemp("reading")
-    yield f"read {kind}, {size}", ROUNDS[size], SAVERS[kind](scan, folder), scan
+    yield f"read {kind}, {size}", ROUNDS[size], save_as(kind, scan, folder), scan
     shutil.rmtree(folder)
 
 

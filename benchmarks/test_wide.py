@@ -1,75 +1,67 @@
 """With --wide: every model through each interface, format, size and setting, to find the worst gap."""
 
 import shutil
+from functools import lru_cache
 
 import pytest
 
 from benchmarks import scans
+from benchmarks.formats import FORMATS, save_as
 from benchmarks.processes import SLABSEG, time_process
 from runtime import Segmenter, read_scan
 from runtime.cli import SAMPLE
-from runtime.writers.volume import write_volume
-from tests.dicom_series import save_series, series_of
 
-FORMATS = ("nii.gz", "nii", "nrrd", "mha", "dicom")
+MODELS = {"MR": ("brain",), "CT": ("liver", "spine")}
+WAYS = ("command", "API")
+SETTINGS = ("API, one thread", "command, one thread", "command, AVX2", "command, cold")
+CASES = [
+    (model, (modality, count), kind, way)
+    for modality, models in MODELS.items()
+    for count in (30, 2000)
+    for kind in FORMATS
+    for model in models
+    for way in WAYS + SETTINGS * (kind == "nii.gz")
+    if (modality, kind) != ("CT", "png")  # PNG holds no negative values.
+]
 
 
-@pytest.fixture(scope="module", params=[(kind, count) for kind in ("head", "ct") for count in (30, 2000)], ids=str)
-def stored(request, source_ct, tmp_path_factory, pytestconfig):
+@pytest.fixture(scope="module")
+def stored(source_ct, tmp_path_factory, pytestconfig):
+    """One scan and one file at a time, since each can take a gigabyte."""
     if not pytestconfig.getoption("wide"):
         pytest.skip("needs --wide")
-    kind, count = request.param
-    scan = scans.resized(
-        *((read_scan(SAMPLE), (count, 256, 256)) if kind == "head" else (source_ct, (count, 512, 512)))
-    )
     folder = tmp_path_factory.mktemp("wide")
-    for ending in FORMATS[:-1]:
-        write_volume(scan, scan.voxels[None], folder / f"scan.{ending}")
-    save_series(series_of(scan, Modality="MR" if kind == "head" else "CT"), folder / "scan.dicom")
-    yield ("brain",) if kind == "head" else ("liver", "spine"), count, folder
+
+    @lru_cache(1)
+    def resized(modality, count):
+        source, side = (read_scan(SAMPLE), 256) if modality == "MR" else (source_ct, 512)
+        return scans.resized(source, (count, side, side))
+
+    @lru_cache(1)
+    def saved(size, kind):
+        shutil.rmtree(folder)
+        folder.mkdir()
+        scan = resized(*size)
+        return save_as(kind, scan, folder, size[0]), scan.spacing if kind == "png" else None
+
+    yield saved
     shutil.rmtree(folder)
 
 
-@pytest.fixture(params=[0, 1])
-def job(request, stored):
-    models, count, folder = stored
-    if request.param >= len(models):
-        pytest.skip("one model reads heads")
-    return models[request.param], f"{models[request.param]}, {count} slices", folder
-
-
-def command(model, scan, threads=2):
-    return *SLABSEG, "segment", scan, "--model", model, "--threads", threads, "-o", scan.with_name("mask.nii.gz")
-
-
-@pytest.mark.parametrize("ending", FORMATS)
-def test_command_by_format(timed, job, ending):
-    model, title, folder = job
-    time_process(
-        timed,
-        title,
-        f"command, {ending}",
-        command(model, folder / f"scan.{ending}"),
-        rounds=1,
-        warm_up=ending == FORMATS[0],
-    )
-
-
-@pytest.mark.parametrize("ending", FORMATS)
-def test_api_by_format(timed, job, ending):
-    model, title, folder = job
-    with Segmenter(model) as segmenter:
-        timed(
-            title, f"API, {ending}", lambda: segmenter.segment(folder / f"scan.{ending}").save(folder / "mask.nii.gz")
-        )
-
-
-@pytest.mark.parametrize("setting", ["one thread", "no bf16", "cold caches"])
-def test_command_by_setting(timed, job, setting, tmp_path):
-    model, title, folder = job
-    environment = {
-        "no bf16": {"ONEDNN_MAX_CPU_ISA": "AVX2"},  # As on a CPU without AVX-512.
-        "cold caches": {"SLABSEG_CACHE": tmp_path, "NUMBA_CACHE_DIR": tmp_path},
-    }.get(setting, {})
-    arguments = command(model, folder / "scan.nii.gz", threads=1 if setting == "one thread" else 2)
-    time_process(timed, title, f"command, nii.gz, {setting}", arguments, rounds=1, warm_up=0, **environment)
+@pytest.mark.parametrize(("model", "size", "kind", "way"), CASES, ids=str)
+def test_wide(timed, stored, tmp_path, model, size, kind, way):
+    (path, spacing), mask, job = stored(size, kind), tmp_path / "mask.nii.gz", f"{model}, {size[1]} slices"
+    if way.startswith("API"):
+        with Segmenter(model, threads=1 if "one thread" in way else None) as segmenter:
+            source = (lambda: read_scan(path, spacing=spacing)) if spacing else lambda: path
+            timed(job, f"{kind}, {way}", lambda: segmenter.segment(source()).save(mask), warm_up=size[1] == 30)
+    else:
+        environment = {
+            "command, AVX2": {"ONEDNN_MAX_CPU_ISA": "AVX2"},  # As on a CPU without bf16 or VNNI.
+            "command, cold": {"SLABSEG_CACHE": tmp_path, "NUMBA_CACHE_DIR": tmp_path},
+        }.get(way, {})
+        command = [*SLABSEG, "segment", path, "--model", model, "-o", mask]
+        command += ["--threads", 1] * ("one thread" in way) + (["--spacing", *spacing] if spacing else [])
+        warm_up = size[1] == 30 and "cold" not in way
+        time_process(timed, job, f"{kind}, {way}", command, rounds=1, warm_up=warm_up, **environment)
+    assert len(read_scan(mask).voxels) == size[1]

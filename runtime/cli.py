@@ -103,7 +103,8 @@ def _segment(arguments: argparse.Namespace) -> None:
     timings = Timings()
     with ThreadPoolExecutor(1) as reader:
         read = timings.stage("read")(read_scan)
-        reading = reader.submit(read, arguments.input, series=arguments.series, spacing=arguments.spacing)
+        options = {name: getattr(arguments, name) for name in ("series", "spacing", "threads")}
+        reading = reader.submit(read, arguments.input, **options)
         segmenter = Segmenter(model, backend=arguments.backend, device=arguments.device, threads=arguments.threads)
     with segmenter:
         check_outputs(scan := reading.result(), outputs)

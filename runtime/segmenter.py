@@ -67,7 +67,7 @@ class Segmenter:
         timings = Timings()
         with timings.stage("total"):
             with timings.stage("read"):
-                scan = read_scan(source)
+                scan = read_scan(source, threads=self._threads)
                 check_suitable(scan, self.model.spec)
             wanted = _checked_range(slices, len(scan.voxels))
             with self._take_turn() as backend:

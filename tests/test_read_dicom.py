@@ -1,5 +1,7 @@
 """One DICOM volume: its geometry, values and encodings."""
 
+import threading
+
 import numpy as np
 import pydicom
 import pytest
@@ -8,6 +10,7 @@ from pydicom import uid
 
 from runtime import Scan, ScanError, read_scan
 from runtime.readers import dicom_slice
+from runtime.readers.dicom import pixels
 from tests.dicom_series import (
     ENCODERS,
     assert_same_scan,
@@ -75,6 +78,21 @@ def test_encodings_are_read_and_refused_when_cut(tmp_path, syntax, enhanced):
     paths[-1].write_bytes(paths[-1].read_bytes()[:-30])
     with pytest.raises(ScanError, match=f"{paths[-1].name} is cut short"):
         read_scan(tmp_path)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_compressed_slices_are_decoded_on_the_threads_allowed(tmp_path, monkeypatch, threads):
+    scan, decode, seen = noise_scan((20, 9, 11)), pixels._decode, set()
+    paths = save_series([transcoded(dataset, uid.JPEG2000Lossless) for dataset in series_of(scan)], tmp_path)
+    monkeypatch.setattr(pixels, "_decode", lambda *given: seen.add(threading.get_ident()) or decode(*given))
+    assert_same_scan(read_scan(tmp_path, threads=threads), scan)
+    assert len(seen) <= threads and (threading.get_ident() in seen) == (threads == 1)
+
+    running = threading.active_count()
+    paths[7].write_bytes(paths[7].read_bytes().replace(b"\xff\x4f\xff\x51", b"junk"))
+    with pytest.raises(ScanError, match=f"cannot read .*{paths[7].name}"):
+        read_scan(tmp_path, threads=threads)
+    assert threading.active_count() == running
 
 
 @pytest.mark.parametrize(("implicit", "little"), [(True, True), (False, True), (False, False)])

@@ -55,7 +55,7 @@ class Worker:
     def process(self, job: Job) -> Outcome:
         """Never raises: one scan must not end the batch, and a cluster would log the error with its paths."""
         try:
-            scan = job.found.read()
+            scan = job.found.read(self._settings.threads)
             drafts = {kind.replace("-", "_"): path for kind, path in job.drafts.items()}
             check_outputs(scan, drafts)
             result = self.segmenter.segment(scan, cancel=self.cancel)

@@ -12,7 +12,8 @@ from runtime.errors import ScanError
 from runtime.files import PathLike
 from runtime.readers.formats import Format
 from runtime.readers.guards import quietly, refusing
-from runtime.readers.paths import Options, read_path
+from runtime.readers.options import Options
+from runtime.readers.paths import read_path
 from runtime.readers.values import with_finite_values
 from runtime.scan import Scan
 
@@ -23,13 +24,20 @@ if TYPE_CHECKING:
 Source: TypeAlias = "PathLike | Scan | Image | Dataset | Iterable[Dataset]"
 
 
-def read_scan(source: Source, *, series: str | int | None = None, spacing: Sequence[float] | None = None) -> Scan:
+def read_scan(
+    source: Source,
+    *,
+    series: str | int | None = None,
+    spacing: Sequence[float] | None = None,
+    threads: int | None = None,
+) -> Scan:
     """Read one volume from a file, a folder, a zip, a SimpleITK image or pydicom datasets, or raise ScanError.
 
     `series` chooses among several DICOM volumes: a key from the refusal's list, a SeriesInstanceUID or a
-    SeriesNumber. `spacing` is the (x, y, z) millimetres of a PNG stack. Safe to call from several threads.
+    SeriesNumber. `spacing` is the (x, y, z) millimetres of a PNG stack. Compressed DICOM is decoded on up to
+    `threads` threads, by default one a core. Safe to call from several threads.
     """
-    options = Options(None if series is None else str(series).strip(), spacing)
+    options = Options(None if series is None else str(series).strip(), spacing, threads)
     if isinstance(source, Scan):
         options.check(None, "a Scan")
         return source
@@ -71,7 +79,7 @@ def _read_object(source: Any, options: Options) -> Scan:
     from runtime.readers.dicom import read_datasets
 
     options.check(Format.DICOM, "DICOM datasets")
-    return read_datasets(datasets, options.series)
+    return read_datasets(datasets, options)
 
 
 def _is_instance(value: object, library: str, kind: str) -> bool:

@@ -8,7 +8,8 @@ from pathlib import Path
 from runtime.errors import ScanError
 from runtime.readers.entries import Entry, zip_entries
 from runtime.readers.guards import quietly, refusing
-from runtime.readers.paths import Options, read_entry
+from runtime.readers.options import Options
+from runtime.readers.paths import read_entry
 from runtime.readers.values import with_finite_values
 from runtime.scan import Scan
 
@@ -35,9 +36,10 @@ class Found:
         """All that reading it depends on."""
         return (self.archive,) if self.archive else self.files + self.others
 
-    def read(self) -> Scan:
+    def read(self, threads: int | None = None) -> Scan:
         if reason := self.problem or self.skipped:
             raise ScanError(reason)
+        options = Options(threads=threads)
         with quietly(), refusing(self.path), ExitStack() as opened:
             entry_at: Callable[[Path], Entry] = Entry
             if self.archive:
@@ -45,8 +47,8 @@ class Found:
                     member.path: member for member in opened.enter_context(zip_entries(self.archive))
                 }.__getitem__
             if not self.series:
-                return with_finite_values(read_entry(entry_at(self.path), Options(None, None)))
+                return with_finite_values(read_entry(entry_at(self.path), options))
             from runtime.readers.dicom.search import read_volume
 
             files, others = list(map(entry_at, self.files)), list(map(entry_at, self.others))
-            return with_finite_values(read_volume(files, others, self.path, self.series))
+            return with_finite_values(read_volume(files, others, self.path, self.series, options.decoding_threads))

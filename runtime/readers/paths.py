@@ -1,7 +1,5 @@
 """Finds the scan that a path means, and hands it to its format's reader."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -10,22 +8,11 @@ from runtime.errors import ScanError
 from runtime.readers.entries import Entry, Member, folder_entries, zip_entries
 from runtime.readers.formats import Format, by_format, identify, is_image_of_pair
 from runtime.readers.guards import refusing
+from runtime.readers.options import Options
 from runtime.scan import Scan
 
 VOLUME_READERS = {Format.NIFTI: "nifti", Format.NRRD: "nrrd", Format.METAIMAGE: "metaimage"}
 _FORMATS = "DICOM, NIfTI (.nii, .nii.gz), Analyze (.hdr), NRRD (.nrrd, .nhdr), MetaImage (.mha, .mhd) and PNG stacks"
-
-
-@dataclass(frozen=True)
-class Options:
-    series: str | None
-    spacing: Sequence[float] | None
-
-    def check(self, kind: Format | None, name: object) -> None:
-        if self.series is not None and kind is not Format.DICOM:
-            raise ScanError(f"series chooses among DICOM volumes, and does not apply to {name}")
-        if self.spacing is not None and kind is not Format.PNG:
-            raise ScanError(f"spacing is for PNG stacks, and does not apply to {name}")
 
 
 def read_path(path: Path, options: Options) -> Scan:
@@ -63,7 +50,7 @@ def _read_file(entry: Entry, kind: Format | None, options: Options) -> Scan:
     if kind is Format.DICOM:
         from runtime.readers.dicom import read_file
 
-        return read_file(entry, options.series)
+        return read_file(entry, options)
     with refusing(entry):
         return volume_reader(kind).read(entry)
 
@@ -83,7 +70,7 @@ def _read_collection(entries: list[Entry], name: Path, options: Options) -> Scan
         from runtime.readers.dicom import read_files
 
         options.check(Format.DICOM, name)
-        return read_files(found[Format.DICOM], found[None], name, options.series)
+        return read_files(found[Format.DICOM], found[None], name, options)
     if not whole:
         raise ScanError(f"{name} holds no scan; the known formats are {_FORMATS}")
     if len(whole) > 1:

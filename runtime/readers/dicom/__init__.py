@@ -14,37 +14,38 @@ from runtime.readers.dicom.instances import Instance, from_dataset, from_file
 from runtime.readers.dicom.tags import text
 from runtime.readers.entries import Entry, folder_entries
 from runtime.readers.formats import Format, by_format
+from runtime.readers.options import Options
 from runtime.scan import Scan
 
 
 def read_files(
-    entries: list[Entry], others: list[Entry], name: object, series: str | None, named: Instance | None = None
+    entries: list[Entry], others: list[Entry], name: object, options: Options, named: Instance | None = None
 ) -> Scan:
     """`others` are the files found beside `entries` that are not DICOM."""
     catalogue = Catalogue(name)
     for entry in entries:
         catalogue.add((lambda: named) if named and named.source == entry else partial(from_file, entry), entry)
-    stack, warnings = catalogue.choose(series, named, others)
-    return assemble(stack.frames, [entry.on_disk for entry in entries], warnings)
+    stack, warnings = catalogue.choose(options.series, named, others)
+    return assemble(stack.frames, [entry.on_disk for entry in entries], warnings, options.decoding_threads)
 
 
-def read_file(entry: Entry, series: str | None) -> Scan:
+def read_file(entry: Entry, options: Options) -> Scan:
     """A multi-frame file stands for itself, and a slice for the volume of its folder that it is part of."""
     instance = from_file(entry)
     if len(_own_frames(instance, entry)) > 1 and instance and not text(instance.tags, "ConcatenationUID"):
-        return read_files([entry], [], entry, series, instance)
+        return read_files([entry], [], entry, options, instance)
     found = by_format(folder_entries(entry.path.parent, nested=False))
     entries = list(dict.fromkeys([*found[Format.DICOM], entry]))
-    scan = read_files(entries, found[None], f"the series of {entry}", series, instance)
+    scan = read_files(entries, found[None], f"the series of {entry}", options, instance)
     return replace(scan, warnings=("one file of a series was named, so its whole volume was read", *scan.warnings))
 
 
-def read_datasets(datasets: list[Dataset], series: str | None) -> Scan:
+def read_datasets(datasets: list[Dataset], options: Options) -> Scan:
     catalogue = Catalogue("the list of datasets" if datasets[1:] else "the dataset")
     for index, dataset in enumerate(datasets):
         catalogue.add(partial(from_dataset, dataset, f"dataset {index}"))
-    stack, warnings = catalogue.choose(series, None, [])
-    return assemble(stack.frames, _files_behind(datasets), warnings)
+    stack, warnings = catalogue.choose(options.series, None, [])
+    return assemble(stack.frames, _files_behind(datasets), warnings, options.decoding_threads)
 
 
 def read_slice(dataset: Dataset) -> Scan:

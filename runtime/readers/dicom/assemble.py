@@ -1,6 +1,8 @@
 """A stack of frames, read into a Scan."""
 
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -8,22 +10,24 @@ import numpy as np
 from runtime.headers import DicomFrame, DicomHeader
 from runtime.readers.dicom.frames import Frame
 from runtime.readers.dicom.geometry import describe_unevenness, frame_affine, interpolated, plane_axes, regular_grid
-from runtime.readers.dicom.pixels import stored_frames
+from runtime.readers.dicom.pixels import is_compressed, stored_frames
 from runtime.readers.dicom.stacks import grouped
 from runtime.readers.dicom.tags import text
-from runtime.readers.guards import volume_shape
+from runtime.readers.guards import quietly, volume_shape
 from runtime.readers.values import rescaled_volume
 from runtime.scan import Scan
 
+Decoders = Iterator[tuple[int, Callable[[], np.ndarray]]]
 
-def assemble(frames: list[Frame], files: Sequence[Path] = (), warnings: Sequence[str] = ()) -> Scan:
+
+def assemble(frames: list[Frame], files: Sequence[Path], warnings: Sequence[str] = (), threads: int = 1) -> Scan:
     first = frames[0]
     affine, indices = regular_grid(frames) if frames[1:] else (frame_affine(first, plane_axes(first)[2]), np.zeros(1))
     resampled = not np.array_equal(indices, np.arange(len(frames)))
     if resampled:
         warnings = (*warnings, describe_unevenness(frames))
     volume_shape((*first.shape, max(len(frames), round(indices[-1]) + 1)), "the series")
-    voxels = rescaled_volume((len(frames), *first.shape), _planes(frames))
+    voxels = _voxels(frames, threads)
     sources = tuple(DicomFrame(frame.instance.tags, frame.number, np.array(frame.position)) for frame in frames)
     return Scan(
         interpolated(voxels, indices) if resampled else voxels,
@@ -35,9 +39,26 @@ def assemble(frames: list[Frame], files: Sequence[Path] = (), warnings: Sequence
     )
 
 
-def _planes(frames: list[Frame]) -> Iterator[tuple[int, np.ndarray, float, float]]:
+def _voxels(frames: list[Frame], threads: int) -> np.ndarray:
+    decoders = _decoders(frames)
+    with ThreadPoolExecutor(threads, "slabseg") as pool:
+        if threads > 1 and any(is_compressed(frame.instance) for frame in frames):
+            decoders = _started_ahead(decoders, pool, 2 * threads)
+        planes = ((z, decode(), frames[z].slope, frames[z].intercept) for z, decode in decoders)
+        return rescaled_volume((len(frames), *frames[0].shape), planes)
+
+
+def _decoders(frames: list[Frame]) -> Decoders:
     for instance, levels in grouped(range(len(frames)), lambda z: frames[z].instance).items():
         level_of = {frames[z].index: z for z in levels}
-        for index, stored in stored_frames(instance, level_of):
-            z = level_of[index]
-            yield z, stored, frames[z].slope, frames[z].intercept
+        yield from ((level_of[index], decode) for index, decode in stored_frames(instance, level_of))
+
+
+def _started_ahead(decoders: Decoders, pool: Executor, count: int) -> Decoders:
+    """The codecs release the GIL. Only `count` frames are under way, so that the volume is never held twice."""
+    started: deque[tuple[int, Callable[[], np.ndarray]]] = deque()
+    for z, decode in decoders:
+        started.append((z, pool.submit(quietly()(decode)).result))
+        if len(started) > count:
+            yield started.popleft()
+    yield from started

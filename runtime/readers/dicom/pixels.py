@@ -1,7 +1,8 @@
 """The stored values of an instance's frames, from raw or compressed pixel data."""
 
 import struct
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from typing import IO, Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from runtime.errors import ScanError
 from runtime.readers.dicom.instances import FLOAT_PIXEL_TAGS, UNDEFINED_LENGTH, Instance
 from runtime.readers.dicom.tags import first_item, integer
 from runtime.readers.entries import Entry
+from runtime.readers.guards import refusing
 from runtime.readers.stored import read_array, verify_checksum
 
 _END_OF_FRAGMENTS = b"\xfe\xff\xdd\xe0\0\0\0\0"
@@ -27,22 +29,34 @@ _CODECS = {
 }
 
 
-def stored_frames(instance: Instance, wanted: Collection[int]) -> Iterator[tuple[int, np.ndarray]]:
-    """The frames with these indices, from 0, in stored order."""
+def is_compressed(instance: Instance) -> bool:
+    return instance.pixel_bytes == UNDEFINED_LENGTH or instance.syntax in _CODECS
+
+
+def stored_frames(instance: Instance, wanted: Collection[int]) -> Iterator[tuple[int, Callable[[], np.ndarray]]]:
+    """The frames with these indices, from 0, in stored order. Each is decoded by one call, from any thread."""
     tags = instance.tags
+
+    def values_of(frame: np.ndarray | bytes) -> np.ndarray:
+        with refusing(instance.name):
+            values = frame if isinstance(frame, np.ndarray) else _decode(frame, instance.syntax, shape, dtype)
+            if unused_bits > 0 and dtype.kind != "f":
+                # Drops overlays kept in the high bits, and extends the sign of signed values.
+                values <<= unused_bits
+                values >>= unused_bits
+            return apply_modality_lut(values, tags) if has_lut else values
+
     with instance.pixel_data() as stream:
         shape, dtype = (integer(tags, "Rows"), integer(tags, "Columns")), _stored_type(instance)
         count = integer(tags, "NumberOfFrames") or 1
         unused_bits = 8 * dtype.itemsize - (integer(tags, "BitsStored") or 8 * dtype.itemsize)
         has_lut = first_item(tags, "ModalityLUTSequence") is not None
-        is_compressed = instance.pixel_bytes == UNDEFINED_LENGTH or instance.syntax in _CODECS
-        read = _compressed_frames if is_compressed else _raw_frames
-        for index, values in read(instance, stream, (count, *shape), dtype, sorted(wanted)):
-            if unused_bits > 0 and dtype.kind != "f":
-                # Drops overlays kept in the high bits, and extends the sign of signed values.
-                values <<= unused_bits
-                values >>= unused_bits
-            yield index, apply_modality_lut(values, tags) if has_lut else values
+        for index, frame in (
+            _compressed_frames(instance, stream, count, wanted)
+            if is_compressed(instance)
+            else _raw_frames(instance, stream, (count, *shape), dtype, sorted(wanted))
+        ):
+            yield index, partial(values_of, frame)
         verify_checksum(stream)
 
 
@@ -72,27 +86,28 @@ def _raw_frames(
 
 
 def _compressed_frames(
-    instance: Instance, stream: IO[bytes], shape: tuple[int, int, int], dtype: np.dtype, wanted: list[int]
-) -> Iterator[tuple[int, np.ndarray]]:
+    instance: Instance, stream: IO[bytes], count: int, wanted: Collection[int]
+) -> Iterator[tuple[int, bytes]]:
     if not instance.syntax:
         raise ScanError(f"{instance.name} is compressed, but has no file_meta.TransferSyntaxUID to say how")
-    if (codec := _CODECS.get(uid.UID(instance.syntax))) is None:
+    if instance.syntax not in _CODECS:
         raise ScanError(f"{instance.name} uses a compression that cannot be read: {uid.UID(instance.syntax).name!r}")
     data = stream.read()
     if isinstance(instance.source, Entry) and data.rfind(_END_OF_FRAGMENTS) < 0:
         raise EOFError
     remaining = set(wanted)
-    for index, encoded in enumerate(generate_frames(data, number_of_frames=shape[0])):
+    for index, encoded in enumerate(generate_frames(data, number_of_frames=count)):
         if index in remaining:
             remaining.remove(index)
-            yield index, _decode(encoded, codec, shape[1:], dtype)
+            yield index, encoded
     if remaining:
         raise EOFError
 
 
-def _decode(encoded: bytes, codec: str, shape: tuple[int, int], dtype: np.dtype) -> np.ndarray:
+def _decode(encoded: bytes, syntax: str, shape: tuple[int, int], dtype: np.dtype) -> np.ndarray:
     import imagecodecs
 
+    codec = _CODECS[uid.UID(syntax)]
     # A buffer of the header's size keeps the codec from allocating whatever its own stream claims.
     buffer: Any = bytearray(shape[0] * shape[1] * dtype.itemsize)
     if codec == "dicomrle":

@@ -45,9 +45,9 @@ def find_volumes(entries: list[Entry], others: list[Entry]) -> Iterator[Found]:
         yield from _volumes(damaged[folder])
 
 
-def read_volume(entries: list[Entry], others: list[Entry], name: Path, key: str) -> Scan:
+def read_volume(entries: list[Entry], others: list[Entry], name: Path, key: str, threads: int) -> Scan:
     stack, warnings = _catalogue(entries, name).take(key, others)
-    return assemble(stack.frames, [entry.on_disk for entry in entries], warnings)
+    return assemble(stack.frames, [entry.on_disk for entry in entries], warnings, threads)
 
 
 def _identity(entry: Entry) -> str | None:

@@ -69,8 +69,8 @@ def _distinct(place: list[Frame]) -> list[Frame]:
 
 
 def _content(frame: Frame) -> tuple[float, float, bytes]:
-    [(_, values)] = stored_frames(frame.instance, [frame.index])
-    return frame.slope, frame.intercept, hashlib.sha256(values.data).digest()
+    [(_, decode)] = stored_frames(frame.instance, [frame.index])
+    return frame.slope, frame.intercept, hashlib.sha256(decode().data).digest()
 
 
 def _phases(frames: list[Frame], phase: tuple[str, ...]) -> Iterator[Stack]:

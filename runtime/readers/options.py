@@ -1,0 +1,32 @@
+"""What the caller says about how to read a scan."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from runtime.errors import ScanError
+from runtime.readers.formats import Format
+
+# Beyond this, parsing and storing the slices limit the speed: an estimate.
+MAX_THREADS = 8
+
+
+@dataclass(frozen=True)
+class Options:
+    series: str | None = None
+    spacing: Sequence[float] | None = None
+    threads: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.threads is not None and (not isinstance(self.threads, int) or self.threads < 1):
+            raise ScanError(f"threads must be a whole number of 1 or more, not {self.threads!r}")
+
+    @property
+    def decoding_threads(self) -> int:
+        return min(self.threads or os.cpu_count() or 1, MAX_THREADS)
+
+    def check(self, kind: Format | None, name: object) -> None:
+        if self.series is not None and kind is not Format.DICOM:
+            raise ScanError(f"series chooses among DICOM volumes, and does not apply to {name}")
+        if self.spacing is not None and kind is not Format.PNG:
+            raise ScanError(f"spacing is for PNG stacks, and does not apply to {name}")
