@@ -11,6 +11,7 @@ from tqdm import tqdm
 from runtime.grid import nearest_axes
 from train.dataset import Case, Dataset
 from train.errors import TrainingError
+from train.recipe import Recipe
 
 ORGAN_SAMPLES_PER_CASE = 5000
 AUGMENTATION = {"rotation_degrees": 20, "tilt_degrees": 20, "zoom": 0.15, "noise": 0.04, "coarsen": 1.0}
@@ -66,7 +67,7 @@ def derive_settings(
     dataset: Dataset, fingerprint: Fingerprint, machine: Machine, chosen: dict[str, Any]
 ) -> dict[str, Any]:
     """The `chosen` settings, completed."""
-    arch = str(chosen.get("arch", "dense_unet3d"))
+    arch = str(chosen.get("arch", Recipe.arch))
     spacing = fingerprint.spacing.copy()
     while np.prod(fingerprint.extent / spacing) > machine.scan_voxels:
         spacing = np.maximum(spacing, 1.05 * spacing.min())

@@ -29,7 +29,7 @@ class Recipe:
     keep: int
     patch: tuple[int, int]
     batch: int
-    arch: str = "dense_unet3d"
+    arch: str = "unet3d"
     width: int = 8
     batch_norm: bool = True
     recurrence: Recurrence = "bidirectional"
