@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from benchmarks.scans import COLIN27
-from runtime import Segmenter, read_scan
+from runtime import Scan, Segmenter, read_scan
 from runtime.backends import openvino
 from runtime.backends.base import Backend, BlockingLane
 from runtime.backends.interpreter import Interpreter
@@ -80,6 +80,15 @@ def test_low_precision_and_skipping_keep_every_validation_mask(shared, name):
         assert dice(fast, exact) >= 0.995
         losses.append(dice(exact, truth) - dice(fast, truth))
     assert np.mean(losses) <= 0.001
+
+
+@pytest.mark.parametrize("name", ["liver", "spine"])
+def test_leaving_out_a_wide_border_of_air_keeps_a_real_mask(shared, name):
+    scan, _ = min(validation_cases(shared, name), key=lambda case: case[0].voxels.size)
+    border = round(60 / scan.spacing[0])
+    scan = Scan(np.pad(scan.voxels, [(0, 0), (border, 0), (border, border)], constant_values=-1000), scan.affine)
+    cropped, whole = (segmenter(name).segment(scan, skip_empty=skip).mask for skip in (True, False))
+    assert whole.any() and dice(cropped, whole) >= 0.995
 
 
 @pytest.mark.parametrize("case", ["totalseg_s0002", "totalseg_s0003"])
