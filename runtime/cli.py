@@ -153,7 +153,7 @@ class _FirstRunNotice(event.Listener):
 
     def on_start(self, _: event.Event) -> None:
         if not self.said:
-            print("Compiling kernels for this machine. Later runs skip this.", flush=True)
+            print("Compiling kernels for this machine and this type of voxel. Later runs skip this.", flush=True)
         self.said = True
 
     def on_end(self, _: event.Event) -> None:

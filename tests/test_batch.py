@@ -64,7 +64,7 @@ def batch(model):
 def reads(monkeypatch):
     """The names of the scans that were read."""
     names, read = [], Found.read
-    monkeypatch.setattr(Found, "read", lambda found: names.append(found.path.name) or read(found))
+    monkeypatch.setattr(Found, "read", lambda found, threads: names.append(found.path.name) or read(found, threads))
     return names
 
 
