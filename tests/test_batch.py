@@ -151,10 +151,10 @@ def test_a_killed_batch_resumes(scans, batch, model, out, reads):
 def test_a_scan_that_kills_the_process_holds_up_no_other(scans, batch, out, monkeypatch):
     read = Found.read
 
-    def read_or_stop(found):
+    def read_or_stop(found, threads):
         if found.path.name == "0.nii":
             raise KeyboardInterrupt
-        return read(found)
+        return read(found, threads)
 
     monkeypatch.setattr(Found, "read", read_or_stop)
     monkeypatch.setattr("runtime.batch.local.SCANS_AT_ONCE", 1)
@@ -175,8 +175,8 @@ def test_the_next_scan_is_read_meanwhile_and_no_more(scans, batch, out, monkeypa
     read, segment = Found.read, Segmenter.segment
     in_memory, counts, two_are_read = weakref.WeakSet(), [], threading.Event()
 
-    def counting_read(found):
-        in_memory.add(scan := read(found))
+    def counting_read(found, threads):
+        in_memory.add(scan := read(found, threads))
         counts.append(len(in_memory))
         if len(counts) >= 2:
             two_are_read.set()
