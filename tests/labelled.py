@@ -22,7 +22,7 @@ def make_data(folder):
     (folder / "dataset.json").write_text(json.dumps(description))
     for number, split in enumerate(["Tr"] * 4 + ["Ts"] * 2):
         label = (phantom((12 + number, 18, 17)).voxels > 0).astype(np.uint8)
-        label[7:] *= 4
+        label[(4, 8, 6, 7, 7, 8)[number] :] *= 4  # It moves, so that only brightness tells the labels apart.
         image = np.sqrt(label, dtype=np.float32) * 50 + np.random.default_rng(number).normal(9, 2, label.shape)
         save(image.astype(np.int16), folder / f"images{split}" / f"case{number}_0000.nii.gz")
         save(label, folder / f"labels{split}" / f"case{number}.nii.gz")

@@ -38,9 +38,9 @@ def options(data, out, *more):
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     data = make_data(tmp_path_factory.mktemp("trained") / "data")
-    (data / "quick.toml").write_text(
-        QUICK.replace("every = 4", "every = 100").replace("16", "32") + "learning_rate = 0.01\naugmentation = {}"
-    )
+    # At width 4, whether so short a run learns both classes depends on the seed.
+    recipe = QUICK.replace("width = 4", "width = 8").replace("every = 4", "every = 100").replace("16", "32")
+    (data / "quick.toml").write_text(recipe + "learning_rate = 0.01\naugmentation = {}")
     assert fit.main(options(data, data.parent / "run", "--steps", 300)) == 0
     return data, data.parent / "run"
 
