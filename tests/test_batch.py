@@ -228,4 +228,5 @@ def test_refusals_are_one_line(tmp_path, scans, batch, out, capsys):
 
 def test_other_commands_import_only_its_options():
     code = "import sys, runtime.cli; print(*sorted(m for m in sys.modules if m.startswith(('runtime.batch.', 'ray'))))"
-    assert run(sys.executable, "-c", code).stdout.split() == ["runtime.batch.command"]
+    done = run(sys.executable, "-c", code)
+    assert done.returncode == 0 and done.stdout.split() == ["runtime.batch.command"]

@@ -24,7 +24,7 @@ LOOPBACK = "127.0.0.1"
 
 
 def segment_sample(mask, *options):
-    return run(sys.executable, ROOT / "examples" / "progress_and_cancel.py", SAMPLE, mask, *options)
+    return run(sys.executable, ROOT / "examples" / "progress_and_cancel.py", SAMPLE, mask, *options, timeout=120)
 
 
 def test_progress_rises_to_the_end(tmp_path):

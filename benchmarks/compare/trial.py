@@ -58,7 +58,7 @@ class Trial:
         # A model numbers its labels 1, 2, ...
         numbered = replace(self.dataset, labels=dict(enumerate(self.dataset.labels.values(), start=1)))
         with _logged_in(folder := self.out / entry.run):
-            segment, progress, backend = _load(entry, folder)
+            segment, progress = _load(entry, folder)
             for split, cases in self.held_out().items():
                 (masks := results / split).mkdir(parents=True, exist_ok=True)
                 for case in cases:
@@ -66,18 +66,17 @@ class Trial:
                     segment(case.image, masks / f"{case.name}.nii.gz")
                     seconds.append(time.perf_counter() - started)
                 write_scores(score_cases(self.dataset, cases, from_folder(masks, numbered, cases)), masks)
-        facts = {"steps": progress["step"], "minutes": progress["seconds"] / 60, "backend": backend}
+        facts = {"steps": progress["step"], "minutes": progress["seconds"] / 60}
         with atomic_output(results / "facts.json") as partial:
             partial.write_text(json.dumps(facts | {"seconds": np.median(seconds[1:] or seconds)}))
 
 
 def _load(entry, folder):
-    """A function from file to file, how far training went, and what runs it."""
+    """A function from file to file, and how far training went."""
     if isinstance(entry, NnUNet):
-        return nnunet.load(folder, entry.mirroring), nnunet.read_progress(folder), "PyTorch"
+        return nnunet.load(folder, entry.mirroring), nnunet.read_progress(folder)
     segmenter = Segmenter(folder / MODEL)
-    progress, backend = Checkpoint.load(folder / LAST).run, f"{segmenter.backend} on {segmenter.device}"
-    return lambda source, target: segmenter.segment(source).save(target), progress, backend
+    return lambda source, target: segmenter.segment(source).save(target), Checkpoint.load(folder / LAST).run
 
 
 @contextmanager

@@ -9,6 +9,7 @@ import re
 from runtime.backends.base import Backend, blamed_on
 from runtime.errors import BackendError
 from runtime.model import Model
+from runtime.threads import check_threads
 
 logger = logging.getLogger(__name__)
 
@@ -30,8 +31,7 @@ def open_backend(model: Model, backend: str = "auto", device: str = "auto", thre
         raise BackendError(f"unknown backend {backend!r}; choose from auto, {', '.join(NAMES)}")
     if not (parsed := re.fullmatch(r"(auto|cpu)|cuda(?::([0-9]{1,3}))?", str(device))):
         raise BackendError(f"unknown device {device!r}; choose from auto, cpu, cuda, cuda:N")
-    if threads is not None and (not isinstance(threads, int) or threads < 1):
-        raise BackendError(f"threads must be a whole number of 1 or more, not {threads!r}")
+    check_threads(threads, BackendError)
     kind, index = parsed[1] or "cuda", int(parsed[2] or 0)
     candidates = [(n, k) for n, k in CANDIDATES if backend in ("auto", n) and kind in ("auto", k)]
     if not candidates:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from runtime.errors import ScanError
 from runtime.readers.formats import Format
+from runtime.threads import check_threads
 
 # Beyond this, parsing and storing the slices limit the speed: an estimate.
 MAX_THREADS = 8
@@ -18,8 +19,7 @@ class Options:
     threads: int | None = None
 
     def __post_init__(self) -> None:
-        if self.threads is not None and (not isinstance(self.threads, int) or self.threads < 1):
-            raise ScanError(f"threads must be a whole number of 1 or more, not {self.threads!r}")
+        check_threads(self.threads, ScanError)
 
     @property
     def decoding_threads(self) -> int:
