@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from scipy import ndimage
 
-from train.networks.unet import Block
+from export.networks.unet import Block
+from runtime.support.cpu import cpu_features
 
 
 def plain(network):
@@ -27,13 +28,7 @@ def plain(network):
 
 def at_its_best(network, device, compiled=False):
     """Half precision and channels-last, as a function from and to FP32."""
-    half = (
-        torch.float16
-        if device == "cuda"
-        else torch.bfloat16
-        if torch.cpu._is_avx512_bf16_supported()
-        else torch.float32
-    )
+    half = torch.float16 if device == "cuda" else torch.bfloat16 if "avx512bf16" in cpu_features() else torch.float32
     network = plain(network).to(device, half)
     for parameter in network.parameters():
         if parameter.ndim > 3:
@@ -70,7 +65,7 @@ def usual_pipeline(model_name, source, target):
     from monai.inferers import sliding_window_inference
 
     from export.convert import from_model
-    from runtime.model import Model
+    from runtime.model.file import Model
 
     model = Model.load(model_name)
     spec, network = model.spec, at_its_best(from_model(model)[0], "cpu")

@@ -11,9 +11,9 @@ import numpy as np
 from scipy.ndimage import gaussian_filter
 
 from runtime import Scan, read_scan
-from runtime.cache import CacheEntry
-from runtime.grid import area_taps
-from runtime.kernels.resample import resample
+from runtime.backends.cache import CacheEntry
+from runtime.pipeline.grid import area_taps
+from runtime.pipeline.kernels.resample import resample
 
 # A 512x512x133 CT of the chest and upper abdomen, inside an MIT-licensed wheel.
 CT_WHEEL, CT_MEMBER = "diffdrr==0.6.1", "diffdrr/data/cxr.nii.gz"

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from runtime import Segmenter
-from runtime.cli import SAMPLE
+from runtime.sample import SAMPLE
 from tests.processes import ROOT
 
 SCANS = 8

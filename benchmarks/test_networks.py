@@ -11,11 +11,11 @@ import torch
 from benchmarks import baselines
 from export.convert import to_model_file
 from export.int8 import calibrate
+from export.networks.eager import kept_logits
 from export.untrained import CARD, untrained
 from runtime.backends import open_backend
 from runtime.backends.openvino import has_exact_int8, import_openvino
-from runtime.model import Model, relative_error
-from train.inference import kept_logits
+from runtime.model.file import Model, relative_error
 
 PLANES = {"dense_unet3d": 256, "sensor3d": 128}
 

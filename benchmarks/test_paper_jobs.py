@@ -10,13 +10,13 @@ import torch
 
 from benchmarks import baselines, scans
 from export.convert import to_model_file
+from export.networks.eager import kept_logits
 from export.untrained import CARD, untrained
 from runtime import BackendError, Segmenter
 from runtime.backends import CANDIDATES
-from runtime.model import Model
-from runtime.preprocess import ModelView
-from runtime.spec import CleanUp
-from train.inference import kept_logits
+from runtime.model.file import Model
+from runtime.model.spec import CleanUp
+from runtime.pipeline.view import ModelView
 
 FOREGROUND_SHARE, LOGIT_DEVIATION = 0.025, 2
 GPU_LIMIT_SECONDS = 60

@@ -8,8 +8,8 @@ import pytest
 from benchmarks import baselines, scans
 from export.untrained import untrained
 from runtime.backends.base import Backend, BlockingLane
-from runtime.clean_up import clean_up
-from runtime.job import segment_scan
+from runtime.pipeline.clean_up import clean_up
+from runtime.pipeline.run import segment_scan
 
 SPEC = untrained("dense_unet3d", width=1)[2]
 MIN_VOXELS = SPEC.clean_up.min_voxels

@@ -11,7 +11,7 @@ from benchmarks.processes import SLABSEG, time_process
 from export.convert import to_model_file
 from export.untrained import CARD, untrained
 from runtime import Segmenter, read_scan
-from runtime.spec import CleanUp
+from runtime.model.spec import CleanUp
 from runtime.writers.volume import write_volume
 from tests.phantoms import slices_of
 

@@ -9,7 +9,7 @@ from benchmarks import scans
 from benchmarks.formats import FORMATS, save_as
 from benchmarks.processes import SLABSEG, time_process
 from runtime import Segmenter, read_scan
-from runtime.cli import SAMPLE
+from runtime.sample import SAMPLE
 
 MODELS = {"MR": ("brain",), "CT": ("liver", "spine")}
 WAYS = ("command", "API")

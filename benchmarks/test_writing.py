@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from pydicom.uid import CTImageStorage, generate_uid
 
-from runtime.clean_up import clean_up
-from runtime.headers import DicomFrame, DicomHeader
-from runtime.writers.dicom_tags import tags
+from runtime.pipeline.clean_up import clean_up
+from runtime.scan.headers import DicomFrame, DicomHeader
+from runtime.writers.dicom.tags import tags
 from tests.phantoms import phantom, threshold_result
 
 LIVER_RADII_MM = (95, 70, 75)
@@ -54,7 +54,7 @@ def result(request):
     scan = as_series(request.getfixturevalue(request.param))
     probabilities, template = liver_probabilities(scan), threshold_result(phantom(), labels=("liver",))
     mask = (probabilities[0] > 0.5).view(np.uint8)
-    organs = clean_up(mask, template.spec, scan.voxel_ml)
+    organs = clean_up(mask, template.models[0].spec, scan.voxel_ml)
     return replace(template, scan=scan, mask=mask, organs=organs, slices=range(len(mask)), probabilities=probabilities)
 
 

@@ -1,6 +1,6 @@
-"""Trained network -> inference graph -> verified model file."""
+"""The networks, and the way from a trained one to a verified model file."""
 
 from importlib.util import find_spec
 
 if not find_spec("torch"):
-    raise ModuleNotFoundError("PyTorch is missing: install slabseg's [train] extra, or [export] to export only")
+    raise ModuleNotFoundError("PyTorch is missing; slabseg's [train] and [export] extras bring it")

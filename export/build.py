@@ -4,21 +4,21 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+from export.card import describe
+from export.checkpoint import Checkpoint
 from export.convert import PRECISIONS, from_model, to_model_file
 from export.int8 import try_int8
+from export.labelled.dataset import Dataset
+from export.networks import ARCHITECTURES, Network, NetworkConfig
 from export.untrained import CARD, untrained
 from runtime.backends import has_nvidia_driver, open_backend
 from runtime.backends.base import blamed_on, largest_plane
-from runtime.backends.engine import build_engine, import_tensorrt
-from runtime.command import positive_integer, run_command
+from runtime.backends.tensorrt.engine import build_engine, import_tensorrt
 from runtime.errors import BackendError, ModelError
-from runtime.files import atomic_output, check_output
-from runtime.model import Model, with_int8
-from runtime.spec import ModelSpec
-from train.card import describe
-from train.checkpoint import Checkpoint
-from train.dataset import Dataset
-from train.networks import ARCHITECTURES, Network, NetworkConfig
+from runtime.model.file import Model, with_int8
+from runtime.model.spec import ModelSpec
+from runtime.support.command import positive_integer, run_command
+from runtime.support.files import atomic_output, check_output
 
 SHIPPED_WEIGHTS = {"dense_unet3d": "brain", "sensor3d": "liver"}
 SIZES = ("width", "depth", "keep", "classes")
@@ -26,8 +26,8 @@ SIZES = ("width", "depth", "keep", "classes")
 ASSUMED_GPU_BYTES = 8 * 2**30
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m export.build", description=__doc__)
+def main(argv: Sequence[str] | None = None, prog: str = "python -m export.build") -> int:
+    parser = argparse.ArgumentParser(prog=prog, description=__doc__)
     parser.add_argument("--arch", choices=ARCHITECTURES, help="alone, takes that architecture's shipped weights")
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--checkpoint", type=Path, help="a checkpoint of train.fit, or a .slabseg file")

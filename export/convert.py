@@ -7,16 +7,16 @@ import numpy as np
 import onnx
 import torch
 
-from export.builder import GraphBuilder
-from export.sensor3d import lower_sensor3d
-from export.unet import lower_unet
+from export.graphs.sensor3d import lower_sensor3d
+from export.graphs.unet import lower_unet
+from export.graphs.writer import GraphBuilder
+from export.networks import Network, NetworkConfig, Sensor3D, fold_batch_norm
+from export.networks.eager import kept_logits
 from export.verify import probes, verify
 from runtime.errors import ModelError
-from runtime.graph import elements_per_pixel
-from runtime.model import Model, Precision, pack
-from runtime.spec import ModelSpec
-from train.inference import kept_logits
-from train.networks import Network, NetworkConfig, Sensor3D, fold_batch_norm
+from runtime.model.file import Model, Precision, pack
+from runtime.model.graph import elements_per_pixel
+from runtime.model.spec import ModelSpec
 
 PRECISIONS: tuple[Precision, ...] = ("fp32", "fp16")
 

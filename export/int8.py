@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from export.labelled.dataset import Dataset
+from export.labelled.metrics import mean_dice
 from export.verify import CPU
 from runtime.backends import openvino
 from runtime.backends.base import Backend, BlockingLane
-from runtime.backends.interpreter import Interpreter, Step
-from runtime.job import segment_scan
-from runtime.model import Model, Ranges
+from runtime.backends.torch.interpreter import Interpreter, Step
+from runtime.model.file import Model, Ranges
+from runtime.pipeline.run import segment_scan
 from runtime.scan import Scan
-from train.dataset import Dataset
-from train.metrics import mean_dice
 
 CASES = 6
 MIN_SPEED_UP, MIN_AGREEMENT, MAX_DICE_LOSS = 1.15, 0.995, 0.001

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import torch
 
-from runtime.spec import CleanUp, ModelSpec, Normalisation
-from train.networks import Network, NetworkConfig
+from export.networks import Network, NetworkConfig
+from runtime.model.spec import CleanUp, ModelSpec, Normalisation
 
 CARD = "# Untrained model\n\nRandom weights, for timing only. Its masks mean nothing."
 

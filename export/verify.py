@@ -7,12 +7,12 @@ import torch
 from scipy.ndimage import gaussian_filter
 from torch import Tensor
 
-from runtime.backends.interpreter import Interpreter, Step
+from export.networks import Network
+from export.networks.eager import kept_logits
+from runtime.backends.torch.interpreter import Interpreter, Step
 from runtime.errors import ModelError
-from runtime.model import HALF_TOLERANCE, Model, relative_error
-from runtime.spec import ModelSpec
-from train.inference import kept_logits
-from train.networks import Network
+from runtime.model.file import HALF_TOLERANCE, Model, relative_error
+from runtime.model.spec import ModelSpec
 
 FP32_TOLERANCE = 1e-4
 # Half of FP16's range is left for scans that excite the network more than the probes do.

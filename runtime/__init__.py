@@ -1,15 +1,31 @@
 """Segment CT and MRI scans: `Segmenter("brain").segment("head.nii.gz").save("mask.nii.gz")`."""
 
-from runtime.errors import BackendError, CancelledError, ModelError, OutputError, ScanError, SegmentationError
-from runtime.readers import read_scan
-from runtime.result import Result
-from runtime.scan import Scan
-from runtime.segmenter import Segmenter
-from runtime.stream import SliceMask, Stream
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from runtime.caveats import Caveat
+from runtime.errors import (
+    BackendError,
+    CancelledError,
+    ImplausibleError,
+    ModelError,
+    OutputError,
+    ScanError,
+    SegmentationError,
+)
+
+if TYPE_CHECKING:
+    from runtime.readers import read_scan
+    from runtime.result import Result
+    from runtime.scan import Scan
+    from runtime.segmenter import Segmenter
+    from runtime.stream import SliceMask, Stream
 
 __all__ = [
     "BackendError",
     "CancelledError",
+    "Caveat",
+    "ImplausibleError",
     "ModelError",
     "OutputError",
     "Result",
@@ -21,3 +37,22 @@ __all__ = [
     "Stream",
     "read_scan",
 ]
+# Imported on first use, so that the command can start reading, or be interrupted, before NumPy and Numba load.
+_HOMES = {
+    "read_scan": "readers",
+    "Result": "result",
+    "Scan": "scan",
+    "Segmenter": "segmenter",
+    "SliceMask": "stream",
+    "Stream": "stream",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -15,16 +15,16 @@ import numpy as np
 from runtime.backends import open_backend
 from runtime.backends.base import Backend
 from runtime.errors import ScanError, SegmentationError
-from runtime.files import PathLike
-from runtime.job import segment_scan
-from runtime.kernels.components import find_components
-from runtime.model import Model
-from runtime.pipeline import Flag, Progress, Timings
+from runtime.model.file import Model
+from runtime.model.spec import CleanUp
+from runtime.pipeline.kernels.components import find_components
+from runtime.pipeline.run import segment_scan
+from runtime.pipeline.schedule import Flag, Progress, Timings
+from runtime.pipeline.suitability import check_suitable
 from runtime.readers import read_scan
 from runtime.result import Result
-from runtime.spec import CleanUp
 from runtime.stream import Stream
-from runtime.suitability import check_suitable
+from runtime.support.files import PathLike
 
 SliceRange = slice | range | tuple[int | None, int | None]
 
@@ -37,12 +37,18 @@ class Segmenter:
     """
 
     def __init__(
-        self, model: PathLike | Model, *, backend: str = "auto", device: str = "auto", threads: int | None = None
+        self,
+        model: PathLike | Model,
+        *,
+        backend: str = "auto",
+        device: str = "auto",
+        threads: int | None = None,
+        precision: str = "auto",
     ) -> None:
         self.model = model if isinstance(model, Model) else Model.load(model)
-        self._backend = open_backend(self.model, backend, device, threads)
+        self._backend = open_backend(self.model, backend, device, threads, precision=precision)
         self.backend, self.device = self._backend.name, self._backend.device
-        self._threads, self._turn = threads, threading.RLock()
+        self._threads, self._precision, self._turn = threads, precision, threading.RLock()
         self._busy = self._closed = self._inherited = False
         _alive.add(self)
         find_components(np.zeros((1, 1, 1), np.uint8))  # Starts Numba now, so that the first scan need not.
@@ -71,7 +77,7 @@ class Segmenter:
                 check_suitable(scan, self.model.spec)
             wanted = _checked_range(slices, len(scan.voxels))
             with self._take_turn() as backend:
-                return segment_scan(
+                segmentation = segment_scan(
                     scan,
                     self.model.spec if clean_up else replace(self.model.spec, clean_up=CleanUp()),
                     backend,
@@ -83,6 +89,7 @@ class Segmenter:
                     progress=progress,
                     cancel=cancel,
                 )
+        return Result.of(segmentation)
 
     def stream(self, *, slice_mm: float | None = None, starts_at_end: bool = False, hold: int = 64) -> Stream:
         """Segment a series while its slices arrive.
@@ -116,7 +123,10 @@ class Segmenter:
             if self._inherited:
                 # PyTorch's thread pool, unlike the others, cannot be started again in a forked child.
                 threads = 1 if self.backend == "torch" else self._threads
-                self._backend, self._inherited = open_backend(self.model, self.backend, self.device, threads), False
+                self._backend, self._inherited = (
+                    open_backend(self.model, self.backend, self.device, threads, precision=self._precision),
+                    False,
+                )
             self._busy = True
             try:
                 yield self._backend

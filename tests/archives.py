@@ -8,8 +8,8 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 from runtime import read_scan
-from runtime.model import INPUT, OUTPUT, pack
-from runtime.spec import Slabs
+from runtime.model.file import INPUT, OUTPUT, pack
+from runtime.model.spec import Slabs
 from tests.phantoms import THRESHOLD_SPEC, phantom
 
 

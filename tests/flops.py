@@ -6,8 +6,8 @@ import onnx
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from runtime.graph import tensor_shapes
-from train.networks import NetworkConfig
+from export.networks import NetworkConfig
+from runtime.model.graph import tensor_shapes
 
 
 def graph_flops(model: onnx.ModelProto, slab: tuple[int, ...]) -> int:

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 
 from export.convert import to_model_file
+from export.networks import NetworkConfig
+from export.networks.eager import kept_logits
 from export.verify import probes
-from runtime.model import Model
-from runtime.spec import ModelSpec, Normalisation
-from train.inference import kept_logits
-from train.networks import NetworkConfig
+from runtime.model.file import Model
+from runtime.model.spec import ModelSpec, Normalisation
 
 DENSE = NetworkConfig("dense_unet3d", 2, 8, batch_norm=True)
 SENSOR = NetworkConfig("sensor3d", 2, 3, batch_norm=True)

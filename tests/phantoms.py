@@ -6,9 +6,10 @@ from itertools import permutations, product
 import numpy as np
 
 from runtime.backends.base import Backend, BlockingLane
-from runtime.job import segment_scan
+from runtime.model.spec import ModelSpec, Normalisation, Slabs
+from runtime.pipeline.run import segment_scan
+from runtime.result import Result
 from runtime.scan import Scan
-from runtime.spec import ModelSpec, Normalisation, Slabs
 
 ORIENTATIONS = list(product(permutations(range(3)), product((False, True), repeat=3)))
 
@@ -52,7 +53,7 @@ def identity_backend(plan, **options):
 def threshold_result(scan, options=None, **changes):
     """The real pipeline's result for a network that marks the voxels over 50."""
     spec = replace(THRESHOLD_SPEC, **changes)
-    return segment_scan(scan, spec, identity_backend(spec.slabs), **(options or {}))
+    return Result.of(segment_scan(scan, spec, identity_backend(spec.slabs), **(options or {})))
 
 
 def slices_of(scan):

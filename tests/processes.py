@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from runtime.cli import SAMPLE
+from runtime.sample import SAMPLE
 
 ROOT = Path(__file__).parents[1]
 

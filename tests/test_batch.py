@@ -11,10 +11,10 @@ import pydicom
 import pytest
 
 from runtime import Segmenter
+from runtime.batch import worker
 from runtime.batch.journal import open_journal
 from runtime.cli import main
-from runtime.readers.found import Found
-from runtime.spreadsheet import write_csv
+from runtime.support.spreadsheet import write_csv
 from tests.archives import assert_mask_of, numbered_scan, save_nifti, save_threshold_model, statuses, table
 from tests.dicom_series import save_series, series_of
 from tests.processes import run
@@ -22,18 +22,18 @@ from tests.processes import run
 KILLED_WHILE_WRITING_SCAN_3 = """
 import os, signal, sys
 from runtime import Result, cli
-from runtime.files import atomic_output
+from runtime.support.files import atomic_output
 
-save = Result.save
+save = Result.save_as
 
-def save_or_die(result, path):
+def save_or_die(result, kind, path):
     if result.scan.files[0].name == "3.nii":
         with atomic_output(path) as partial:
             partial.write_bytes(b"half")
             os.kill(os.getpid(), signal.SIGKILL)
-    save(result, path)
+    save(result, kind, path)
 
-Result.save = save_or_die
+Result.save_as = save_or_die
 cli.main(sys.argv[1:])
 """
 
@@ -63,8 +63,10 @@ def batch(model):
 @pytest.fixture
 def reads(monkeypatch):
     """The names of the scans that were read."""
-    names, read = [], Found.read
-    monkeypatch.setattr(Found, "read", lambda found, threads: names.append(found.path.name) or read(found, threads))
+    names, read = [], worker.read_found
+    monkeypatch.setattr(
+        worker, "read_found", lambda found, threads: names.append(found.path.name) or read(found, threads)
+    )
     return names
 
 
@@ -149,14 +151,14 @@ def test_a_killed_batch_resumes(scans, batch, model, out, reads):
 
 
 def test_a_scan_that_kills_the_process_holds_up_no_other(scans, batch, out, monkeypatch):
-    read = Found.read
+    read = worker.read_found
 
     def read_or_stop(found, threads):
         if found.path.name == "0.nii":
             raise KeyboardInterrupt
         return read(found, threads)
 
-    monkeypatch.setattr(Found, "read", read_or_stop)
+    monkeypatch.setattr(worker, "read_found", read_or_stop)
     monkeypatch.setattr("runtime.batch.local.SCANS_AT_ONCE", 1)
     assert batch(scans, out) == batch(scans, out) == 130
     assert list(statuses(out).values()) == ["pending"] + ["done"] * 5
@@ -165,14 +167,14 @@ def test_a_scan_that_kills_the_process_holds_up_no_other(scans, batch, out, monk
 def test_a_second_batch_on_one_output_folder_is_refused(scans, batch, out, capsys):
     assert batch(scans, out) == 0
     with open_journal(out) as journal:
-        assert batch(scans, out) == 1
+        assert batch(scans, out) == 6
         assert journal.drafts.is_dir()
     assert "another batch is writing" in capsys.readouterr().err
     assert len(table(out)) == 6
 
 
 def test_the_next_scan_is_read_meanwhile_and_no_more(scans, batch, out, monkeypatch):
-    read, segment = Found.read, Segmenter.segment
+    read, segment = worker.read_found, Segmenter.segment
     in_memory, counts, two_are_read = weakref.WeakSet(), [], threading.Event()
 
     def counting_read(found, threads):
@@ -186,7 +188,7 @@ def test_the_next_scan_is_read_meanwhile_and_no_more(scans, batch, out, monkeypa
         assert two_are_read.wait(20)
         return segment(*arguments, **options)
 
-    monkeypatch.setattr(Found, "read", counting_read)
+    monkeypatch.setattr(worker, "read_found", counting_read)
     monkeypatch.setattr(Segmenter, "segment", waiting_segment)
     assert batch(scans, out) == 0
     assert max(counts) == 2
@@ -215,18 +217,18 @@ def test_no_cell_runs_as_a_formula(tmp_path, batch, out):
 
 def test_refusals_are_one_line(tmp_path, scans, batch, out, capsys):
     (tmp_path / "empty").mkdir()
-    for arguments, message in [
-        ((tmp_path / "empty", out), "holds no scan"),
-        ((scans / "0.nii", out), "is not a folder"),
-        ((scans, scans / "0.nii"), "Not a directory"),
-        ((scans, out, "--backend", "abacus"), "unknown backend"),
-        ((scans, out, "--ray", "local", "--device", "cuda:1"), "Ray gives each worker its GPU"),
+    for arguments, status, message in [
+        ((tmp_path / "empty", out), 1, "holds no scan"),
+        ((scans / "0.nii", out), 3, "is not a folder"),
+        ((scans, scans / "0.nii"), 1, "Not a directory"),
+        ((scans, out, "--backend", "abacus"), 5, "unknown backend"),
+        ((scans, out, "--ray", "local", "--device", "cuda:1"), 5, "Ray gives each worker its GPU"),
     ]:
-        assert batch(*arguments) == 1
+        assert batch(*arguments) == status
         assert message in capsys.readouterr().err.splitlines()[-1]
 
 
 def test_other_commands_import_only_its_options():
-    code = "import sys, runtime.cli; print(*sorted(m for m in sys.modules if m.startswith(('runtime.batch.', 'ray'))))"
+    code = "import sys, runtime.cli.batch; print(*(m for m in sys.modules if m.startswith(('runtime.batch', 'ray'))))"
     done = run(sys.executable, "-c", code)
-    assert done.returncode == 0 and done.stdout.split() == ["runtime.batch.command"]
+    assert done.returncode == 0 and done.stdout.split() == []

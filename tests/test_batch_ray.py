@@ -110,7 +110,7 @@ def test_an_address_that_nothing_answers_is_refused_at_once(tmp_path):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         done = run(sys.executable, "-m", "runtime", *batch, "--ray", f"127.0.0.1:{deaf.getsockname()[1]}", timeout=60)
-    assert done.returncode == 1
+    assert done.returncode == 5
     assert done.stderr.splitlines()[-1].startswith("slabseg: error: cannot use the Ray cluster")
 
 

@@ -10,7 +10,8 @@ import SimpleITK
 from pydicom.uid import generate_uid
 
 from runtime import ScanError
-from runtime.readers.search import find_scans
+from runtime.batch.find.folders import find_scans
+from runtime.batch.find.read import read_found
 from tests.archives import numbered_scan, save_nifti
 from tests.dicom_series import assert_same_scan, enhanced_of, noise_scan, save_series, series_of
 
@@ -24,7 +25,7 @@ def names(found, folder):
 
 
 def contents(found):
-    return sorted(scan.read().voxels.tobytes() for scan in found)
+    return sorted(read_found(scan).voxels.tobytes() for scan in found)
 
 
 def test_a_header_and_its_data_file_are_one_scan(tmp_path):
@@ -72,7 +73,7 @@ def test_parts_of_a_series_are_joined_and_copies_are_not(tmp_path):
     found = search(tmp_path)
     assert names(found, tmp_path) == ["a", "b", "c"]
     for one in found:
-        assert_same_scan(one.read(), scan)
+        assert_same_scan(read_found(one), scan)
 
 
 @pytest.mark.parametrize("kept_bytes", [0, 140, 500, -10])
@@ -81,7 +82,7 @@ def test_a_cut_off_end_slice_fails_its_series_once(tmp_path, kept_bytes):
     last.write_bytes(last.read_bytes()[:kept_bytes])
     [found] = search(tmp_path)
     with pytest.raises(ScanError, match=last.name):
-        found.read()
+        read_found(found)
 
 
 def test_what_may_be_a_scan_is_never_passed_over(tmp_path):
@@ -97,7 +98,7 @@ def test_what_may_be_a_scan_is_never_passed_over(tmp_path):
     for scan in found:
         assert not scan.skipped
         with pytest.raises(ScanError, match=scan.path.name):
-            scan.read()
+            read_found(scan)
 
 
 def test_a_series_that_changed_after_the_search_is_refused_without_its_tags(tmp_path):
@@ -105,5 +106,5 @@ def test_a_series_that_changed_after_the_search_is_refused_without_its_tags(tmp_
     [found] = search(tmp_path)
     save_series(series_of(noise_scan(), SeriesDescription="Quill"), tmp_path)
     with pytest.raises(ScanError, match="no longer holds") as refusal:
-        found.read()
+        read_found(found)
     assert "Quill" not in str(refusal.value)

@@ -11,7 +11,8 @@ from PIL import Image
 
 from runtime import Segmenter, read_scan
 from runtime.backends import has_nvidia_driver
-from runtime.cli import SAMPLE, main
+from runtime.cli import main
+from runtime.sample import SAMPLE
 from tests.dicom_series import save_series, series_of
 from tests.models import model_bytes, tiny_model
 from tests.phantoms import phantom, threshold_result
@@ -63,25 +64,25 @@ def test_a_dicom_folder_gives_every_output(folder):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "cause"),
+    ("arguments", "status", "cause"),
     [
-        ("absent.nii --model m.slabseg -o o.nii", "absent.nii"),
-        ("cut.nii.gz --model m.slabseg -o o.nii", "cut short"),
-        ("scan.nii.gz --model cut.slabseg -o o.nii", "damaged"),
-        ("scan.nii.gz --model kidney -o o.nii", "one of brain"),
-        ("scan.nii.gz --model liver -o o.nii", "Hounsfield"),
-        ("scan.nii.gz --model m.slabseg -o scan.nii.gz", "is an input"),
-        ("scan.nii.gz --model m.slabseg -o absent/o.nii", "does not exist"),
-        ("scan.nii.gz --model m.slabseg -o o.nii --dicom-seg s.dcm", "DICOM"),
-        ("scan.nii.gz --model m.slabseg -o o.nii --slices 20:99", "0:23"),
-        ("scan.nii.gz --model m.slabseg -o o.nii --device cuda:99", "cuda"),
+        ("absent.nii --model m.slabseg -o o.nii", 3, "absent.nii"),
+        ("cut.nii.gz --model m.slabseg -o o.nii", 3, "cut short"),
+        ("scan.nii.gz --model cut.slabseg -o o.nii", 4, "damaged"),
+        ("scan.nii.gz --model kidney -o o.nii", 4, "one of brain"),
+        ("scan.nii.gz --model liver -o o.nii", 3, "Hounsfield"),
+        ("scan.nii.gz --model m.slabseg -o scan.nii.gz", 6, "is an input"),
+        ("scan.nii.gz --model m.slabseg -o absent/o.nii", 6, "does not exist"),
+        ("scan.nii.gz --model m.slabseg -o o.nii --dicom-seg s.dcm", 6, "DICOM"),
+        ("scan.nii.gz --model m.slabseg -o o.nii --slices 20:99", 3, "0:23"),
+        ("scan.nii.gz --model m.slabseg -o o.nii --device cuda:99", 5, "cuda"),
     ],
 )
-def test_a_refusal_is_one_line_and_leaves_nothing(folder, capfd, arguments, cause):
+def test_a_refusal_is_one_line_and_leaves_nothing(folder, capfd, arguments, status, cause):
     (folder / "cut.nii.gz").write_bytes((folder / "scan.nii.gz").read_bytes()[:-200])
     (folder / "cut.slabseg").write_bytes(model_bytes()[:5000])
     before = {path: path.read_bytes() for path in folder.iterdir()}
-    assert main(["segment", *arguments.split()]) == 1
+    assert main(["segment", *arguments.split()]) == status
     (line,) = capfd.readouterr().err.splitlines()
     assert cause in line and {path: path.read_bytes() for path in folder.iterdir()} == before
 
@@ -98,7 +99,7 @@ resource.setrlimit({resource.RLIMIT_FSIZE}, (9000, 9000))
 resource.setrlimit({resource.RLIMIT_CORE}, (0, 0))
 sys.exit(main(["segment", "scan.nii.gz", "--model", "m.slabseg", "-o", "o.nii"]))
 """
-    assert run(sys.executable, "-c", script, cwd=folder).returncode == (-signal.SIGXFSZ if killed else 1)
+    assert run(sys.executable, "-c", script, cwd=folder).returncode == (-signal.SIGXFSZ if killed else 6)
     assert (folder / "o.nii").read_text() == "the earlier mask"
     assert killed or not list(folder.glob(".partial*"))
 

@@ -4,8 +4,8 @@ import pytest
 
 from benchmarks.compare import __main__ as compare
 from benchmarks.compare.entries import TABLES, Ours
+from export.labelled.dataset import Dataset
 from tests.labelled import make_data
-from train.dataset import Dataset
 from train.fingerprint import Machine, derive_settings, take_fingerprint
 from train.recipe import Recipe, read_settings
 from train.scores import read_dice

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from runtime import Scan
-from runtime.preprocess import ModelView
+from runtime.pipeline.view import ModelView
 from tests.phantoms import ORIENTATIONS, THRESHOLD_SPEC, phantom, restored_scan, threshold_result
 
 CT = replace(THRESHOLD_SPEC, modality="CT")

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from runtime import BackendError, CancelledError, ScanError, SegmentationError, Segmenter
-from runtime.cli import SAMPLE
+from runtime.sample import SAMPLE
 from tests.models import SENSOR, model_bytes, tiny_model
 from tests.phantoms import phantom
 from tests.processes import ROOT, need, offline, run_script

@@ -14,7 +14,7 @@ from pydicom.uid import CTImageStorage, ExplicitVRLittleEndian, SegmentationStor
 from pynetdicom import AE, evt
 
 from runtime import Scan, read_scan
-from runtime.cli import SAMPLE
+from runtime.sample import SAMPLE
 from tests.archives import save_threshold_model
 from tests.dicom_series import series_of
 from tests.phantoms import phantom

@@ -8,18 +8,18 @@ import pytest
 
 from export import build, convert
 from export.convert import from_model, to_model_file
+from export.networks import ARCHITECTURES
+from export.networks.eager import kept_logits
 from export.untrained import untrained
 from runtime import ModelError, Segmenter
 from runtime.backends import open_backend
-from runtime.backends.engine import build_engine, log_of
-from runtime.backends.interpreter import OPERATORS as INTERPRETED
-from runtime.graph import OPERATORS
-from runtime.model import Model, relative_error
+from runtime.backends.tensorrt.engine import build_engine, log_of
+from runtime.backends.torch.interpreter import OPERATORS as INTERPRETED
+from runtime.model.file import Model, relative_error
+from runtime.model.graph import OPERATORS
 from tests.flops import graph_flops, network_flops
 from tests.models import DENSE, SENSOR, model_bytes, random_network, spec_of, tiny_model
 from tests.phantoms import phantom
-from train.inference import kept_logits
-from train.networks import ARCHITECTURES
 
 EVERY_ARCHITECTURE = [(SENSOR if arch == "sensor3d" else replace(DENSE, arch=arch), 4) for arch in ARCHITECTURES]
 VARIANTS = [
@@ -128,7 +128,7 @@ def test_the_command_works_as_written_from_any_folder(arch, name, tmp_path, monk
 
 def test_random_weights_need_the_flag_and_mark_the_model(tmp_path, capsys):
     options = ["--arch", "unet3d", "-o", str(tmp_path / "m.slabseg"), "--no-engine"]
-    assert build.main(options) == 1
+    assert build.main(options) == 4
     assert "--random-weights" in capsys.readouterr().err and not any(tmp_path.iterdir())
     assert build.main([*options, "--random-weights", "--width", "2"]) == 0
     assert "for timing only" in Segmenter(tmp_path / "m.slabseg").segment(phantom()).warnings[0]

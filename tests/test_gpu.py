@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from export.networks import ARCHITECTURES
 from runtime import BackendError, Segmenter
 from runtime.backends import CANDIDATES, open_backend
 from tests.models import DENSE, SENSOR, tiny_model
 from tests.phantoms import phantom
-from train.networks import ARCHITECTURES
 
 pytestmark = pytest.mark.gpu
 TARGETS = [(name, device) for name, device in CANDIDATES if device == "cuda" or name == "torch"]

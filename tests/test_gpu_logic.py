@@ -11,12 +11,13 @@ import pytest
 import torch
 
 from runtime import BackendError, Segmenter, backends
-from runtime.backends import cuda, interpreter, tensorrt
+from runtime.backends import cuda, tensorrt
 from runtime.backends import torch as torch_backend
 from runtime.backends.base import Backend, largest_plane
-from runtime.backends.engine import log_of
 from runtime.backends.onnxruntime import CUDA, import_onnxruntime
-from runtime.job import segment_scan
+from runtime.backends.tensorrt.engine import log_of
+from runtime.backends.torch import interpreter
+from runtime.pipeline.run import segment_scan
 from tests.fake_cuda import FakeDriver, fake_runtime
 from tests.models import DENSE, SENSOR, tiny_model
 from tests.phantoms import phantom

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from export import int8
+from export.labelled.dataset import Dataset
 from runtime import ModelError, Segmenter
 from runtime.backends import openvino
-from runtime.model import Model, with_int8
+from runtime.model.file import Model, with_int8
 from tests.models import DENSE, SENSOR, model_bytes, tiny_model
 from tests.phantoms import phantom
-from train.dataset import Dataset
 
 needs_vnni = pytest.mark.skipif(not openvino.has_exact_int8(), reason="needs a CPU with VNNI")
 

@@ -11,12 +11,12 @@ from scipy import ndimage
 from skimage.exposure import equalize_adapthist
 
 from runtime import Scan
-from runtime.clean_up import clean_up
-from runtime.kernels.clahe import equalise_and_standardise
-from runtime.kernels.components import find_components
-from runtime.preprocess import ModelView
-from runtime.spec import CleanUp, Normalisation, Slabs
-from runtime.stitch import Stitcher
+from runtime.model.spec import CleanUp, Normalisation, Slabs
+from runtime.pipeline.clean_up import clean_up
+from runtime.pipeline.kernels.clahe import equalise_and_standardise
+from runtime.pipeline.kernels.components import find_components
+from runtime.pipeline.stitch import Stitcher
+from runtime.pipeline.view import ModelView
 from tests.phantoms import ORIENTATIONS, THRESHOLD_SPEC, phantom, restored_scan, threshold_result
 
 seeds = st.integers(0, 2**31)

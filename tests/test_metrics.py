@@ -12,8 +12,8 @@ from monai import metrics as monai
 from scipy.ndimage import gaussian_filter
 from scipy.spatial.distance import hamming
 
-from train.errors import TrainingError
-from train.metrics import all_metrics
+from export.errors import TrainingError
+from export.labelled.metrics import all_metrics
 from train.scores import Score, compare, summarise
 
 SPACING = (0.7, 1.1, 2.3)

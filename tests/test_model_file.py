@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from runtime import ModelError, SegmentationError, Segmenter
-from runtime.cache import CacheEntry
-from runtime.model import Model
+from runtime.backends.cache import CacheEntry
+from runtime.model.file import Model
 from tests.models import edited, model_bytes, tiny_model
 from tests.phantoms import phantom
 

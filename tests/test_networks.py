@@ -6,10 +6,10 @@ import torch
 from scipy.signal import correlate2d
 from torch.nn.functional import conv3d
 
+from export.networks import ARCHITECTURES, NetworkConfig, fold_batch_norm
+from export.networks.sensor3d import ConvLSTM
 from runtime import ModelError
 from tests.models import DENSE, SENSOR, random_network
-from train.networks import ARCHITECTURES, NetworkConfig, fold_batch_norm
-from train.networks.sensor3d import ConvLSTM
 
 
 @pytest.mark.parametrize(

@@ -10,12 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage
 
+from export.labelled.metrics import dice
 from runtime import BackendError, CancelledError, Scan, ScanError
 from runtime.backends.base import Backend, BlockingLane
-from runtime.job import segment_scan
-from runtime.slabs import plan_tiles
-from runtime.spec import CleanUp, Slabs
-from runtime.suitability import check_suitable
+from runtime.model.spec import CleanUp, Slabs
+from runtime.pipeline.run import segment_scan
+from runtime.pipeline.slabs import plan_tiles
+from runtime.pipeline.suitability import check_suitable
 from tests.phantoms import (
     ORIENTATIONS,
     THRESHOLD_SPEC,
@@ -25,7 +26,6 @@ from tests.phantoms import (
     restored_scan,
     threshold_result,
 )
-from train.metrics import dice
 
 STRIDED = Slabs(6, 4, context_mm=5, any_depth=True, plane_multiple=8, halo=8)
 PLANS = [Slabs(8, 4), Slabs(16, 14), Slabs(1, 1), STRIDED, replace(STRIDED, any_depth=False)]

@@ -68,7 +68,7 @@ def test_the_nifti_header_is_kept(tmp_path, kind):
 
 
 def test_a_large_volume_is_a_writable_array_of_its_own(tmp_path, monkeypatch):
-    monkeypatch.setattr("runtime.memory._LARGE_BYTES", 1)
+    monkeypatch.setattr("runtime.support.memory._LARGE_BYTES", 1)
     path = save_nifti(tmp_path / "a.nii")
     scan = read_scan(path)
     assert_same_scan(scan, SCAN)

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import torch
 
+from export.checkpoint import Checkpoint
 from runtime import Segmenter
 from runtime.cli import main
 from tests.archives import assert_mask_of, numbered_scan, table
 from tests.phantoms import phantom
 from tests.released import FOLDER
 from tests.released.batch import unpack_batch
-from train.checkpoint import Checkpoint
 
 
 @pytest.fixture(scope="module")

@@ -8,17 +8,17 @@ import pytest
 import torch
 
 from benchmarks.scans import COLIN27
+from export.labelled.dataset import Dataset
+from export.labelled.metrics import dice
 from runtime import Scan, Segmenter, read_scan
 from runtime.backends import openvino
 from runtime.backends.base import Backend, BlockingLane
-from runtime.backends.interpreter import Interpreter
-from runtime.cli import SAMPLE
-from runtime.job import segment_scan
-from runtime.model import SHIPPED, Model
+from runtime.backends.torch.interpreter import Interpreter
+from runtime.model.file import SHIPPED, Model
+from runtime.pipeline.run import segment_scan
+from runtime.sample import SAMPLE
 from tests.phantoms import ORIENTATIONS, restore, restored_scan, slices_of
 from tests.processes import ROOT, need
-from train.dataset import Dataset
-from train.metrics import dice
 from train.recipe import Recipe, read_settings
 
 segmenter = functools.cache(lambda name: Segmenter(name, device="cpu"))

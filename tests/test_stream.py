@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from runtime import ModelError, OutputError, Scan, ScanError, SegmentationError, Segmenter
-from runtime.spec import CleanUp, Normalisation
+from runtime.model.spec import CleanUp, Normalisation
 from tests.dicom_series import series_of
 from tests.models import SENSOR, tiny_model
 from tests.phantoms import slices_of

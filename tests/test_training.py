@@ -10,15 +10,15 @@ import numpy as np
 import pytest
 import torch
 
+from export.checkpoint import Checkpoint
+from export.labelled.dataset import Dataset
 from runtime import Segmenter, read_scan
-from runtime.model import Model
-from runtime.preprocess import ModelView
+from runtime.model.file import Model
+from runtime.pipeline.view import ModelView
 from tests.labelled import QUICK, make_data, save
 from tests.processes import run
 from train import evaluate, fit, loop
 from train.augment import Augmentation
-from train.checkpoint import Checkpoint
-from train.dataset import Dataset
 from train.fingerprint import Fingerprint, Machine, derive_settings
 from train.losses import cross_entropy, weighted_dice
 from train.patches import Patches

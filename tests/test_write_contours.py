@@ -5,7 +5,7 @@ from hypothesis.strategies import booleans, nothing
 from scipy import ndimage
 from skimage.measure import grid_points_in_poly
 
-from runtime.writers.contours import trace_contours
+from runtime.writers.dicom.contours import trace_contours
 
 
 @settings(max_examples=200)

@@ -10,7 +10,7 @@ from pydicom.sr.codedict import codes
 from skimage.measure import grid_points_in_poly
 
 from runtime import OutputError, Scan, read_scan
-from runtime.clean_up import clean_up
+from runtime.pipeline.clean_up import clean_up
 from runtime.writers import check_outputs
 from tests.dicom_series import enhanced_of, noise_scan, save_series, series_of
 from tests.phantoms import phantom, threshold_result
@@ -49,8 +49,8 @@ def labelled_series(geometry="axial", **tags):
 
 def with_mask(scan, mask, labels=LABELS):
     template = threshold_result(phantom(), {"model_sha256": "ab" * 32}, name="abdomen", labels=labels[:1])
-    spec, mask = replace(template.spec, labels=labels), mask.astype(np.uint8)
-    return replace(template, scan=scan, mask=mask, spec=spec, organs=clean_up(mask, spec, scan.voxel_ml))
+    spec, mask = replace(template.models[0].spec, labels=labels), mask.astype(np.uint8)
+    return replace(template, scan=scan, mask=mask, organs=clean_up(mask, spec, scan.voxel_ml))
 
 
 def segmented(datasets, folder):

@@ -1,1 +1,1 @@
-"""Networks, data, the training loop and its metrics."""
+"""From a labelled folder to a trained network: patches, augmentation, the loop and its scores."""

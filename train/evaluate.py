@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from runtime.command import MODEL_HELP, add_backend_options, positive_number, run_command
-from runtime.grid import nearest_axes
+from export.errors import TrainingError
+from export.labelled.dataset import Case, Dataset, scans_in
+from export.labelled.metrics import SURFACE_TOLERANCE_MM, all_metrics
 from runtime.scan import Scan
+from runtime.scan.axes import nearest_axes
 from runtime.segmenter import Segmenter
-from train.dataset import Case, Dataset, scans_in
-from train.errors import TrainingError
-from train.metrics import SURFACE_TOLERANCE_MM, all_metrics
+from runtime.support.command import MODEL_HELP, add_backend_options, backend_options, positive_number, run_command
 from train.plots import plot_errors
 from train.scores import Score, compare, read_dice, summarise, write_scores
 
@@ -21,8 +21,8 @@ Predictor = Callable[[Case, Scan], tuple[np.ndarray, np.ndarray | None]]
 OVERLAYS = 3
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m train.evaluate", description=__doc__)
+def main(argv: Sequence[str] | None = None, prog: str = "python -m train.evaluate") -> int:
+    parser = argparse.ArgumentParser(prog=prog, description=__doc__)
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--model", help=MODEL_HELP)
     source.add_argument("--masks", type=Path, help="a folder of another tool's masks, named like the labels")
@@ -42,8 +42,7 @@ def _evaluate(arguments: argparse.Namespace) -> None:
     if arguments.masks:
         predict = from_folder(arguments.masks, dataset, cases)
     else:
-        options = {name: getattr(arguments, name) for name in ("backend", "device", "threads")}
-        predict = from_segmenter(Segmenter(arguments.model, **options), dataset)
+        predict = from_segmenter(Segmenter(arguments.model, **backend_options(arguments)), dataset)
     if arguments.out:
         arguments.out.mkdir(parents=True, exist_ok=True)
     scores = score_cases(dataset, cases, predict, arguments.tolerance_mm)

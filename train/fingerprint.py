@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from runtime.grid import nearest_axes
-from train.dataset import Case, Dataset
-from train.errors import TrainingError
+from export.errors import TrainingError
+from export.labelled.dataset import Case, Dataset
+from runtime.scan.axes import nearest_axes
 from train.recipe import Recipe
 
 ORGAN_SAMPLES_PER_CASE = 5000

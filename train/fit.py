@@ -9,22 +9,22 @@ from pathlib import Path
 from typing import Any
 
 from export.build import verified_bytes, write_file
+from export.card import describe
+from export.checkpoint import Checkpoint
 from export.convert import from_model
-from runtime.command import positive_integer, positive_number, run_command
-from runtime.files import atomic_output
-from runtime.model import Model
+from export.errors import TrainingError
+from export.labelled.dataset import Dataset
+from export.networks import ARCHITECTURES
+from export.networks.eager import eager_backend
+from runtime.model.file import Model
 from runtime.segmenter import Segmenter
+from runtime.support.command import positive_integer, positive_number, run_command
+from runtime.support.files import atomic_output
 from train.allocator import keep_freed_memory
-from train.card import describe
-from train.checkpoint import Checkpoint
 from train.cluster import Cluster, join_cluster
-from train.dataset import Dataset
-from train.errors import TrainingError
 from train.evaluate import from_segmenter, print_summary, score_cases
 from train.fingerprint import Machine, derive_settings, take_fingerprint
-from train.inference import eager_backend
 from train.loop import BEST, LAST, Trainer
-from train.networks import ARCHITECTURES
 from train.plots import plot_curves
 from train.recipe import Recipe, read_settings
 from train.scores import Score, write_scores
@@ -36,8 +36,8 @@ FINE_TUNING_RATE = 5e-4
 _OPTIONS = ("arch", "width", "minutes", "steps", "seed", "folds")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m train.fit", description=__doc__)
+def main(argv: Sequence[str] | None = None, prog: str = "python -m train.fit") -> int:
+    parser = argparse.ArgumentParser(prog=prog, description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="an nnU-Net or Decathlon folder")
     parser.add_argument("--out", type=Path, required=True, help="the run's folder")
     parser.add_argument("--recipe", help="a packaged recipe's name or a TOML file; what it leaves out is derived")

@@ -11,15 +11,16 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from runtime.job import segment_scan
-from train.checkpoint import Checkpoint
+from export.checkpoint import Checkpoint
+from export.errors import TrainingError
+from export.labelled.dataset import Dataset
+from export.labelled.metrics import mean_dice
+from export.networks import Sensor3D
+from export.networks.eager import eager_backend
+from runtime.pipeline.run import segment_scan
+from runtime.support.cpu import cpu_features
 from train.cluster import Cluster
-from train.dataset import Dataset
-from train.errors import TrainingError
-from train.inference import eager_backend
 from train.losses import LOSSES, reconstruction
-from train.metrics import mean_dice
-from train.networks import Sensor3D
 from train.optimiser import Optimiser
 from train.patches import Patches
 from train.prepared import prepare
@@ -124,7 +125,7 @@ class Trainer:
         if self.cluster.device.type == "cuda":
             native = torch.cuda.is_bf16_supported(including_emulation=False)
         else:
-            native = torch.cpu._is_avx512_bf16_supported()
+            native = "avx512bf16" in cpu_features()
         return torch.autocast(self.cluster.device.type, torch.bfloat16, enabled=native)
 
     def _train_on(self, network: nn.Module, *batch: Tensor) -> float:

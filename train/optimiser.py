@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from train.networks import Network
+from export.networks import Network
 from train.recipe import Recipe
 
 WARM_UP_STEPS = 100

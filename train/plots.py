@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from runtime.files import atomic_output
-from runtime.grid import nearest_axes, reorient
-from runtime.preprocess import sample_voxels
+from runtime.pipeline.view import sample_voxels
 from runtime.scan import Scan
+from runtime.scan.axes import nearest_axes, reorient
+from runtime.support.files import atomic_output
 
 
 def plot_curves(history: list[dict[str, float]], path: Path) -> None:

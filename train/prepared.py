@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from runtime.preprocess import ModelView
-from runtime.spec import ModelSpec
-from train.dataset import Case, Dataset
+from export.labelled.dataset import Case, Dataset
+from runtime.model.spec import ModelSpec
+from runtime.pipeline.view import ModelView
 
 SEEDS_PER_CLASS = 2000
 

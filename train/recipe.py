@@ -7,11 +7,11 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from runtime.spec import CleanUp, ModelSpec, Normalisation, Slabs
+from export.errors import TrainingError
+from export.networks import NetworkConfig
+from export.networks.sensor3d import Recurrence
+from runtime.model.spec import CleanUp, ModelSpec, Normalisation, Slabs
 from train.augment import Augmentation
-from train.errors import TrainingError
-from train.networks import NetworkConfig
-from train.networks.sensor3d import Recurrence
 
 FOLDER = Path(__file__).with_name("recipes")
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from scipy.stats import wilcoxon
 
-from runtime.files import atomic_output
-from runtime.spreadsheet import write_csv
-from train.errors import TrainingError
+from export.errors import TrainingError
+from runtime.support.files import atomic_output
+from runtime.support.spreadsheet import write_csv
 
 LOWER_IS_BETTER = ("voe", "average_hausdorff_mm", "hd95_mm")
 

@@ -5,12 +5,12 @@ from itertools import product
 
 import numpy as np
 
+from export.labelled.dataset import Case, Dataset
+from export.labelled.metrics import mean_dice
 from runtime.backends.base import Backend, BlockingLane
-from runtime.clean_up import clean_up
-from runtime.job import segment_scan
-from runtime.spec import CleanUp, ModelSpec
-from train.dataset import Case, Dataset
-from train.metrics import mean_dice
+from runtime.model.spec import CleanUp, ModelSpec
+from runtime.pipeline.clean_up import clean_up
+from runtime.pipeline.run import segment_scan
 from train.recipe import Recipe
 
 THRESHOLDS = (0.5, 0.4, 0.6, 0.3, 0.7)

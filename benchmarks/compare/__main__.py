@@ -11,10 +11,10 @@ import torch
 from benchmarks.compare.entries import TABLES
 from benchmarks.compare.table import format_table
 from benchmarks.compare.trial import Trial
-from runtime.command import positive_integer, positive_number, run_command
-from runtime.files import atomic_output
-from train.dataset import Dataset
-from train.errors import TrainingError
+from export.errors import TrainingError
+from export.labelled.dataset import Dataset
+from runtime.support.command import positive_integer, positive_number, run_command
+from runtime.support.files import atomic_output
 from train.recipe import read_settings
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from runtime.files import atomic_output
+from runtime.support.files import atomic_output
 from train.allocator import keep_freed_memory
 from train.loop import CHECKPOINT_SECONDS
 

@@ -11,10 +11,10 @@ import torch
 
 from benchmarks.compare import nnunet
 from benchmarks.compare.entries import NnUNet
+from export.checkpoint import Checkpoint
+from export.labelled.dataset import Dataset
 from runtime import Segmenter
-from runtime.files import atomic_output
-from train.checkpoint import Checkpoint
-from train.dataset import Dataset
+from runtime.support.files import atomic_output
 from train.evaluate import from_folder, score_cases
 from train.fit import MODEL, fit
 from train.loop import LAST

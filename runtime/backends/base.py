@@ -8,8 +8,9 @@ from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
+from runtime.caveats import Caveat
 from runtime.errors import BackendError, SegmentationError
-from runtime.model import HALF_TOLERANCE, Model, relative_error
+from runtime.model.file import HALF_TOLERANCE, Model, relative_error
 
 Shape = tuple[int, ...]
 Network = Callable[[np.ndarray], np.ndarray]
@@ -91,6 +92,7 @@ class Backend:
     ) -> None:
         self.name, self.device, self.precision = name, device, precision
         self.lanes, self.max_plane = list(lanes), max_plane
+        self.warnings: list[Caveat] = []  # They go on each result that it makes.
         self._resources = resources or ExitStack()
 
     def close(self) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from runtime.errors import BackendError
-from runtime.optional import require
+from runtime.support.optional import require
 
 
 class Gpu:

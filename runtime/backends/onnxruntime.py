@@ -10,8 +10,8 @@ import numpy as np
 
 from runtime.backends.base import CPU_MEMORY_BYTES, Backend, BackgroundLane, BlockingLane, largest_plane
 from runtime.errors import BackendError
-from runtime.model import INPUT, OUTPUT, Model, Precision
-from runtime.optional import require
+from runtime.model.file import INPUT, OUTPUT, Model, Precision
+from runtime.support.optional import require
 
 CUDA = "CUDAExecutionProvider"
 _FATAL_ONLY = 4
@@ -22,22 +22,22 @@ def import_onnxruntime(extra: str = "cpu") -> ModuleType:
     return require("onnxruntime", extra)
 
 
-def open_backend(model: Model, gpu: int | None, threads: int | None) -> Backend:
+def open_backend(model: Model, gpu: int | None, threads: int | None, full_precision: bool) -> Backend:
     if gpu is not None:
-        return _open_on_gpu(model, gpu, threads)
+        return _open_on_gpu(model, gpu, threads, full_precision)
     session = _session(import_onnxruntime(), model, "fp32", threads, "CPUExecutionProvider", {})
     lane = BlockingLane(lambda slab: session.run([OUTPUT], {INPUT: slab})[0])
     return Backend("onnxruntime", "cpu", "fp32", [lane], largest_plane(model, CPU_MEMORY_BYTES, 4))
 
 
-def _open_on_gpu(model: Model, index: int, threads: int | None) -> Backend:
+def _open_on_gpu(model: Model, index: int, threads: int | None, full_precision: bool) -> Backend:
     from runtime.backends.cuda import Gpu
 
     library = import_onnxruntime("cuda")
     if CUDA not in library.get_available_providers():
         raise BackendError("this is the CPU build of onnxruntime; replace it with slabseg's [cuda] or [pascal] extra")
     with Gpu(index) as gpu:
-        precision: Precision = "fp16" if gpu.has_tensor_cores else "fp32"
+        precision: Precision = "fp16" if gpu.has_tensor_cores and not full_precision else "fp32"
         max_plane = largest_plane(model, gpu.free_bytes(), 2 if precision == "fp16" else 4)
     library.preload_dlls()
     options = {"device_id": index, "arena_extend_strategy": "kSameAsRequested"}

@@ -9,10 +9,10 @@ import numpy as np
 from llvmlite.binding import get_host_cpu_features
 
 from runtime.backends.base import CPU_MEMORY_BYTES, Backend, Lane, Shape, largest_plane
-from runtime.cache import CacheEntry
+from runtime.backends.cache import CacheEntry
 from runtime.errors import BackendError
-from runtime.model import Model
-from runtime.optional import import_without
+from runtime.model.file import Model
+from runtime.support.optional import import_without
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ def open_backend(model: Model, gpu: None, threads: int | None, full_precision: b
         compiled = core.import_model(blob, "CPU", config)
     else:
         logger.info("compiling the model for this CPU, once")
-        from runtime.quantise import quantise
+        from runtime.backends.quantise import quantise
 
         graph = quantise(model.graph("fp32"), ranges) if ranges else model.graph("fp32")
         compiled = core.compile_model(core.read_model(graph.SerializeToString()), "CPU", config)

@@ -10,7 +10,7 @@ from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from runtime.errors import BackendError
-from runtime.optional import require
+from runtime.support.optional import require
 
 CONNECT_TIMEOUT_S = 20
 

@@ -5,10 +5,10 @@ import os
 import re
 from pathlib import Path
 
-from runtime.batch.command import EXTRA_ENDINGS
-from runtime.readers.found import Found
+from runtime.batch.find.found import Found
+from runtime.writers.kinds import KINDS
 
-ENDINGS = {"mask": ".nii.gz", **EXTRA_ENDINGS}
+ENDINGS = {name.replace("_", "-"): kind.usual_ending for name, kind in KINDS.items()}
 _DIGEST_LENGTH = 16
 _OUTPUT_NAME = re.compile(rf".*\.[0-9a-f]{{{_DIGEST_LENGTH}}}\.slabseg-.*")
 

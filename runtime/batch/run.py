@@ -6,15 +6,15 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 
+from runtime.batch.find.folders import find_scans
+from runtime.batch.find.found import Found
 from runtime.batch.journal import Journal, fingerprint, open_journal
 from runtime.batch.local import run_here
 from runtime.batch.names import ENDINGS, is_output, output_stem
 from runtime.batch.worker import Job, Outcome, Settings
-from runtime.errors import ScanError, SegmentationError
-from runtime.model import Model
-from runtime.readers.found import Found
-from runtime.readers.search import find_scans
-from runtime.spreadsheet import write_csv
+from runtime.errors import SegmentationError
+from runtime.model.file import Model
+from runtime.support.spreadsheet import write_csv
 
 TABLE = "volumes.csv"
 
@@ -25,7 +25,7 @@ def run_batch(folder: Path, output: Path, settings: Settings, also: Sequence[str
     _say("looking for scans")
     found = find_scans(root, ignore=is_output)
     if not found:
-        raise ScanError(f"{folder} holds no scan")
+        raise SegmentationError(f"{folder} holds no scan")
     with open_journal(output.resolve()) as journal:
         jobs = [_job(scan, root, settings.model, also, journal) for scan in found]
         outcomes = {job.stem: _known_outcome(job, journal) for job in jobs}
@@ -47,7 +47,7 @@ def run_batch(folder: Path, output: Path, settings: Settings, also: Sequence[str
     if counts["failed"]:
         raise SegmentationError(f"{counts['failed']} of {counts['failed'] + counts['done']} scans failed")
     if not counts["done"]:
-        raise ScanError(f"{folder} holds no volume to segment")
+        raise SegmentationError(f"{folder} holds no volume to segment")
 
 
 def _job(found: Found, root: Path, model: Model, also: Sequence[str], journal: Journal) -> Job:

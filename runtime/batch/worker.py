@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from runtime.batch.find.found import Found
+from runtime.batch.find.read import read_found
 from runtime.errors import SegmentationError
-from runtime.model import Model
-from runtime.readers.found import Found
+from runtime.model.file import Model
 from runtime.segmenter import Segmenter
-from runtime.writers import check_outputs, save_output
+from runtime.writers import check_outputs
 
 # While one scan has the network, the other is being read or written. This is also what bounds memory.
 SCANS_AT_ONCE = 2
@@ -21,6 +22,7 @@ class Settings:
     backend: str = "auto"
     device: str = "auto"
     threads: int | None = None
+    precision: str = "auto"
 
 
 @dataclass(frozen=True, repr=False)
@@ -50,17 +52,19 @@ class Worker:
 
     def start(self) -> None:
         s = self._settings
-        self.segmenter = Segmenter(s.model, backend=s.backend, device=s.device, threads=s.threads)
+        self.segmenter = Segmenter(
+            s.model, backend=s.backend, device=s.device, threads=s.threads, precision=s.precision
+        )
 
     def process(self, job: Job) -> Outcome:
         """Never raises: one scan must not end the batch, and a cluster would log the error with its paths."""
         try:
-            scan = job.found.read(self._settings.threads)
+            scan = read_found(job.found, self._settings.threads)
             drafts = {kind.replace("-", "_"): path for kind, path in job.drafts.items()}
             check_outputs(scan, drafts)
             result = self.segmenter.segment(scan, cancel=self.cancel)
             for kind, path in drafts.items():
-                save_output(result, kind, path)
+                result.save_as(kind, path)
         except SegmentationError as error:
             return Outcome("failed", error=str(error))
         except Exception as error:

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from runtime.errors import ScanError
-from runtime.files import PathLike
-from runtime.readers.formats import Format
 from runtime.readers.guards import quietly, refusing
 from runtime.readers.options import Options
 from runtime.readers.paths import read_path
 from runtime.readers.values import with_finite_values
 from runtime.scan import Scan
+from runtime.support.endings import Format
+from runtime.support.files import PathLike
 
 if TYPE_CHECKING:
     from pydicom import Dataset
@@ -62,7 +62,7 @@ def dicom_slice(dataset: "Dataset") -> Scan:
 
 def _read_object(source: Any, options: Options) -> Scan:
     if _is_instance(source, "SimpleITK", "Image"):
-        from runtime.readers import itk_image
+        from runtime.readers.volumes import itk_image
 
         options.check(None, "a SimpleITK image")
         return itk_image.read(source)

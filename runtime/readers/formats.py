@@ -2,35 +2,17 @@
 
 import re
 from collections import defaultdict
-from enum import Enum
 
 from runtime.errors import ScanError
 from runtime.readers.entries import Entry
 from runtime.readers.guards import refusing
+from runtime.support.endings import ENDINGS, Format, ending_of
 
 DICOM_MARK, DICOM_PREAMBLE_BYTES = b"DICM", 128
 
 # Without the preamble, a file opens with the mark, the file meta, or an early tag of group 8 in either byte order.
 _BARE_DICOM = re.compile(rb"DICM|\x02\x00[\x00-\x02]\x00|\x08\x00[\x00-\x18]\x00|\x00\x08\x00[\x00-\x18]")
 _PAIR_NAME = re.compile(r"(.*)\.(hdr|img)(\.gz)?", re.IGNORECASE)
-
-
-class Format(Enum):
-    DICOM = "DICOM"
-    NIFTI = "NIfTI"
-    NRRD = "NRRD"
-    METAIMAGE = "MetaImage"
-    PNG = "PNG"
-    ZIP = "zip"
-
-
-_ENDINGS = {
-    Format.NIFTI: (".nii", ".nii.gz", ".hdr", ".hdr.gz", ".img", ".img.gz"),
-    Format.NRRD: (".nrrd", ".nhdr"),
-    Format.METAIMAGE: (".mha", ".mhd"),
-    Format.PNG: (".png",),
-    Format.ZIP: (".zip",),
-}
 
 
 def identify(entry: Entry) -> Format | None:
@@ -40,9 +22,8 @@ def identify(entry: Entry) -> Format | None:
     if head[DICOM_PREAMBLE_BYTES:] == DICOM_MARK:
         return Format.DICOM
     name = entry.path.name.lower()
-    for kind, endings in _ENDINGS.items():
-        if name.endswith(endings):
-            return kind
+    if ending := ending_of(name):
+        return ENDINGS[ending].format
     return Format.DICOM if _BARE_DICOM.match(head) and not name.endswith(".raw") else None
 
 

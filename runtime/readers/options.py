@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from runtime.errors import ScanError
-from runtime.readers.formats import Format
-from runtime.threads import check_threads
+from runtime.support.endings import Format
+from runtime.support.threads import check_threads
 
 # Beyond this, parsing and storing the slices limit the speed: an estimate.
 MAX_THREADS = 8

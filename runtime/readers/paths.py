@@ -6,10 +6,11 @@ from types import ModuleType
 
 from runtime.errors import ScanError
 from runtime.readers.entries import Entry, Member, folder_entries, zip_entries
-from runtime.readers.formats import Format, by_format, identify, is_image_of_pair
+from runtime.readers.formats import by_format, identify, is_image_of_pair
 from runtime.readers.guards import refusing
 from runtime.readers.options import Options
 from runtime.scan import Scan
+from runtime.support.endings import Format
 
 VOLUME_READERS = {Format.NIFTI: "nifti", Format.NRRD: "nrrd", Format.METAIMAGE: "metaimage"}
 _FORMATS = "DICOM, NIfTI (.nii, .nii.gz), Analyze (.hdr), NRRD (.nrrd, .nhdr), MetaImage (.mha, .mhd) and PNG stacks"
@@ -33,7 +34,7 @@ def read_entry(entry: Entry, options: Options) -> Scan:
 
 def volume_reader(kind: Format) -> ModuleType:
     """The module with the format's `read` and `voxel_file`."""
-    return import_module(f"runtime.readers.{VOLUME_READERS[kind]}")
+    return import_module(f"runtime.readers.volumes.{VOLUME_READERS[kind]}")
 
 
 def _read_file(entry: Entry, kind: Format | None, options: Options) -> Scan:
@@ -62,7 +63,7 @@ def _read_collection(entries: list[Entry], name: Path, options: Options) -> Scan
     whole = whole or [(entry, Format.ZIP) for entry in found[Format.ZIP]]
 
     if found[Format.PNG] and (options.spacing is not None or not (found[Format.DICOM] or whole)):
-        from runtime.readers import png
+        from runtime.readers.volumes import png
 
         options.check(Format.PNG, name)
         return png.read(found[Format.PNG], options.spacing, name)

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from runtime.errors import ScanError
-from runtime.memory import zeros
 from runtime.scan import Scan
+from runtime.support.memory import zeros
 
 _AIR_HU = -1000
 _FAT_HU = -50

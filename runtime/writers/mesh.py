@@ -6,9 +6,8 @@ import numpy as np
 from scipy import sparse
 from skimage.measure import marching_cubes
 
-from runtime.files import PathLike, atomic_output
-from runtime.result import Result
-from runtime.writers import ENDINGS, ending_of
+from runtime.segmentation import Segmentation
+from runtime.support.files import PathLike, atomic_output
 
 # 3D Slicer reads the coordinate system from this text.
 STL_HEADER = b"slabseg surface in mm. SPACE=LPS"
@@ -19,15 +18,14 @@ SMOOTHING_STEPS = (0.63, -0.65) * 15
 MAX_SHIFT = 0.4
 
 
-def write_mesh(result: Result, path: PathLike) -> None:
-    ending_of(path, ENDINGS["mesh"])
+def write_mesh(result: Segmentation, path: PathLike) -> None:
     with atomic_output(path, result.scan.files) as partial, partial.open("wb") as file:
         triangles = _triangles(result)
         file.write(struct.pack("<80sI", STL_HEADER, len(triangles)))
         file.write(triangles.data)
 
 
-def _triangles(result: Result) -> np.ndarray:
+def _triangles(result: Segmentation) -> np.ndarray:
     box, affine = result.box, result.scan.affine
     if box is None:
         return np.zeros(0, STL_TRIANGLE)

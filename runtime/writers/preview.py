@@ -5,10 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from runtime.files import PathLike, atomic_output
-from runtime.grid import nearest_axes
-from runtime.result import Result
-from runtime.writers import ENDINGS, ending_of
+from runtime.scan.axes import nearest_axes
+from runtime.segmentation import Segmentation
+from runtime.support.files import PathLike, atomic_output
 from runtime.writers.labels import label_colour
 
 LONGEST_SIDE, MARGIN, LINE, FONT_SIZE, NARROWEST_PANEL = 560, 28, 24, 16, 120
@@ -46,13 +45,12 @@ class Plane(NamedTuple):
         return np.abs(self.to_mm) @ self.voxels.shape[::-1]
 
 
-def write_preview(result: Result, path: PathLike) -> None:
-    ending_of(path, ENDINGS["preview"])
+def write_preview(result: Segmentation, path: PathLike) -> None:
     with atomic_output(path, result.scan.files) as partial:
         _draw_preview(result).save(partial, "PNG", compress_level=3)
 
 
-def _draw_preview(result: Result) -> Image.Image:
+def _draw_preview(result: Segmentation) -> Image.Image:
     planes = [_cut_plane(result, view) for view in VIEWS]
     low, high = _window(result, planes)
     pixels_per_mm = LONGEST_SIDE / max(plane.extent_mm.max() for plane in planes)
@@ -86,7 +84,7 @@ def _draw_preview(result: Result) -> Image.Image:
     return canvas
 
 
-def _cut_plane(result: Result, view: View) -> Plane:
+def _cut_plane(result: Segmentation, view: View) -> Plane:
     """The stored slice nearest to this view that holds the most of the mask."""
     axes = nearest_axes(result.scan.affine)
     (through, _), (down, down_flipped), (across, across_flipped) = (axes[axis] for axis in view[1:4])
@@ -108,13 +106,13 @@ def _cut_plane(result: Result, view: View) -> Plane:
     return Plane(view, voxels.astype(np.float32), mask, to_mm)
 
 
-def _window(result: Result, planes: list[Plane]) -> tuple[float, float]:
+def _window(result: Segmentation, planes: list[Plane]) -> tuple[float, float]:
     values = np.concatenate([plane.voxels[np.isfinite(plane.voxels)] for plane in planes])
     low, high = np.percentile(values, (0.5, 99.5)).tolist() if values.size else (0, 0)
     if result.is_ct:
         inside = np.concatenate([plane.voxels[plane.mask > 0] for plane in planes])
         bony = np.count_nonzero(inside > BONE_HU) > inside.size / 10
-        black, high = BRAIN_WINDOW if "brain" in result.spec.labels else BONE_WINDOW if bony else SOFT_TISSUE_WINDOW
+        black, high = BRAIN_WINDOW if "brain" in result.volumes_ml else BONE_WINDOW if bony else SOFT_TISSUE_WINDOW
         # A CT that was clipped to a narrower window would show its air as grey.
         low = max(low, black) if low < (black + high) / 2 else black
     return low, high if high > low else low + max(abs(low), 1)
@@ -142,7 +140,7 @@ def _outline(inside: np.ndarray) -> np.ndarray:
     return inside & ~(rows[:, :-2] & rows[:, 1:-1] & rows[:, 2:])
 
 
-def _captions(result: Result, low: float, high: float) -> list[tuple[str, tuple[int, int, int]]]:
+def _captions(result: Segmentation, low: float, high: float) -> list[tuple[str, tuple[int, int, int]]]:
     volumes = result.volumes_ml
     captions = [
         (f"{organ.name}: {volumes[organ.name]:,.1f} mL{', cut off' * organ.cut_off}", label_colour(organ.value))
@@ -150,4 +148,4 @@ def _captions(result: Result, low: float, high: float) -> list[tuple[str, tuple[
         if organ.voxels
     ] or [("Nothing was found", TEXT)]
     window = f"Window {high - low:.4g}, level {(low + high) / 2:.4g}{' HU' * result.is_ct}"
-    return [*captions, (window, TEXT), (f"Model: {result.spec.name}", TEXT)]
+    return [*captions, (window, TEXT), (f"Model: {result.model_name}", TEXT)]

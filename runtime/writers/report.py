@@ -5,17 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from runtime.clean_up import Organ
-from runtime.files import PathLike, atomic_output
-from runtime.result import Result
-from runtime.writers import ENDINGS, ending_of, software
+from runtime.segmentation import Organ, Segmentation
+from runtime.support import software
+from runtime.support.files import PathLike, atomic_output
 
 
-def build_report(result: Result) -> dict[str, Any]:
+def build_report(result: Segmentation) -> dict[str, Any]:
     scan, volumes = result.scan, result.volumes_ml
     return {
         "software": {"name": software.NAME, "version": software.VERSION},
-        "model": {"name": result.spec.name, "sha256": result.model_sha256},
+        "model": {"name": result.model_name, "sha256": result.models[0].sha256},
         "backend": result.backend,
         "device": result.device,
         "precision": result.precision,
@@ -41,13 +40,12 @@ def build_report(result: Result) -> dict[str, Any]:
     }
 
 
-def write_report(result: Result, path: PathLike) -> None:
-    ending_of(path, ENDINGS["report"])
+def write_report(result: Segmentation, path: PathLike) -> None:
     with atomic_output(path, result.scan.files) as partial:
         partial.write_text(json.dumps(build_report(result), indent=2) + "\n", encoding="utf-8")
 
 
-def _mean_intensity(result: Result, organ: Organ) -> float | None:
+def _mean_intensity(result: Segmentation, organ: Organ) -> float | None:
     if organ.box is None or result.scan.blank:
         return None
     values = result.scan.voxels[organ.box][result.mask[organ.box] == organ.value]

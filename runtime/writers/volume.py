@@ -4,6 +4,7 @@ All three hold any affine, shear included. The files are written here and not by
 copy of the volume, compresses several times more slowly, and prints its errors.
 """
 
+import os
 import sys
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, BinaryIO
@@ -11,10 +12,12 @@ from typing import TYPE_CHECKING, BinaryIO
 import numpy as np
 from isal import isal_zlib
 
-from runtime.files import PathLike, atomic_output
-from runtime.headers import FLIP_RAS_LPS, NiftiHeader
 from runtime.scan import Scan
-from runtime.writers import VOLUME_ENDINGS, ending_of
+from runtime.scan.headers import NiftiHeader
+from runtime.scan.spaces import FLIP_RAS_LPS
+from runtime.segmentation import Segmentation
+from runtime.support.endings import ending_of
+from runtime.support.files import PathLike, atomic_output
 
 if TYPE_CHECKING:
     from nibabel import Nifti1Header
@@ -32,11 +35,30 @@ META_TYPES = {
     **{"u1": "UCHAR", "u2": "USHORT", "u4": "UINT", "u8": "ULONG_LONG"},
 }
 ZLIB, GZIP = isal_zlib.MAX_WBITS, 16 + isal_zlib.MAX_WBITS
+MASKED_OUT_HU = -1024
+
+
+def write_mask(result: Segmentation, path: PathLike) -> None:
+    write_volume(result.scan, result.mask[None], path)
+
+
+def write_probabilities(result: Segmentation, path: PathLike) -> None:
+    assert result.probabilities is not None
+    write_volume(result.scan, result.probabilities, path)
+
+
+def write_masked(result: Segmentation, path: PathLike) -> None:
+    voxels, box = result.scan.voxels, result.box
+    holds_air = result.is_ct and np.can_cast(np.int16, voxels.dtype)
+    masked = np.full_like(voxels, MASKED_OUT_HU if holds_air else 0)
+    if box:
+        np.copyto(masked[box], voxels[box], where=result.mask[box] > 0)
+    write_volume(result.scan, masked[None], path)
 
 
 def write_volume(scan: Scan, channels: np.ndarray, path: PathLike) -> None:
     """`channels` is [channel, z, y, x]. One channel makes a plain 3D file."""
-    ending = ending_of(path, VOLUME_ENDINGS)
+    ending = ending_of(os.fspath(path))
     with atomic_output(path, scan.files) as partial, partial.open("wb") as file:
         if ending == ".nrrd":
             _write_nrrd(file, scan, channels)

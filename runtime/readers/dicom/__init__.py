@@ -13,9 +13,10 @@ from runtime.readers.dicom.frames import Frame, NotASliceError, frames_of
 from runtime.readers.dicom.instances import Instance, from_dataset, from_file
 from runtime.readers.dicom.tags import text
 from runtime.readers.entries import Entry, folder_entries
-from runtime.readers.formats import Format, by_format
+from runtime.readers.formats import by_format
 from runtime.readers.options import Options
 from runtime.scan import Scan
+from runtime.support.endings import Format
 
 
 def read_files(

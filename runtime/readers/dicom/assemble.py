@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from runtime.headers import DicomFrame, DicomHeader
 from runtime.readers.dicom.frames import Frame
 from runtime.readers.dicom.geometry import describe_unevenness, frame_affine, interpolated, plane_axes, regular_grid
 from runtime.readers.dicom.pixels import is_compressed, stored_frames
@@ -16,6 +15,7 @@ from runtime.readers.dicom.tags import text
 from runtime.readers.guards import quietly, volume_shape
 from runtime.readers.values import rescaled_volume
 from runtime.scan import Scan
+from runtime.scan.headers import DicomFrame, DicomHeader
 
 Decoders = Iterator[tuple[int, Callable[[], np.ndarray]]]
 

@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from runtime.errors import ScanError
-from runtime.memory import zeros
 from runtime.readers.dicom.frames import Frame
-from runtime.readers.space import affine_from
+from runtime.scan.spaces import affine_from
+from runtime.support.memory import zeros
 
 SAME_PLACE_MM = 0.005
 

@@ -16,7 +16,7 @@ from runtime.readers.dicom.tags import text
 from runtime.readers.entries import Entry
 from runtime.readers.formats import DICOM_MARK, DICOM_PREAMBLE_BYTES
 from runtime.readers.guards import expansion_limit, refusing
-from runtime.readers.stored import Inflater
+from runtime.readers.volumes.stored import Inflater
 
 FLOAT_PIXEL_TAGS = (0x7FE00008, 0x7FE00009)
 UNDEFINED_LENGTH = 0xFFFFFFFF

@@ -15,7 +15,7 @@ from runtime.readers.dicom.instances import FLOAT_PIXEL_TAGS, UNDEFINED_LENGTH, 
 from runtime.readers.dicom.tags import first_item, integer
 from runtime.readers.entries import Entry
 from runtime.readers.guards import refusing
-from runtime.readers.stored import read_array, verify_checksum
+from runtime.readers.volumes.stored import read_array, verify_checksum
 
 _END_OF_FRAGMENTS = b"\xfe\xff\xdd\xe0\0\0\0\0"
 _END_OF_IMAGE = b"\xff\xd9"

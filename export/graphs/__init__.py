@@ -1,0 +1,1 @@
+"""Our networks as ONNX graphs, rewritten for inference."""

@@ -1,0 +1,1 @@
+"""Labelled scans, and how a mask is scored against them."""

@@ -1,0 +1,55 @@
+"""The per-user cache of compiled graphs. Loading one runs native code, so an entry must prove itself first."""
+
+import hashlib
+import logging
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+from runtime.errors import OutputError
+from runtime.support.files import atomic_output
+
+logger = logging.getLogger(__name__)
+_DIGEST_BYTES = 32
+
+
+class CacheEntry:
+    """The file for a `key`, which must hold all that the content depends on."""
+
+    def __init__(self, kind: str, *key: object) -> None:
+        self._key = repr(key).encode()
+        folder = Path(os.environ.get("SLABSEG_CACHE") or user_cache_path("slabseg", appauthor=False))
+        self.path = folder / f"{hashlib.sha256(self._key).hexdigest()[:32]}.{kind}"
+
+    def read(self) -> bytes | None:
+        """The content, or None if it is absent, damaged, made for another key, or open to other users' writes."""
+        try:
+            with self.path.open("rb") as file:
+                status = os.fstat(file.fileno())
+                if os.name == "posix" and (status.st_uid not in (0, os.getuid()) or status.st_mode & 0o022):
+                    return None
+                digest, content = file.read(_DIGEST_BYTES), file.read()
+        except OSError:
+            return None
+        return content if digest == self._digest(content) else None
+
+    def write(self, content: bytes) -> None:
+        """A cache that cannot be written only costs time."""
+        try:
+            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with atomic_output(self.path) as partial:
+                partial.touch(mode=0o600)
+                partial.write_bytes(self._digest(content) + content)
+        except (OSError, OutputError):
+            logger.info("the cache cannot be written, so the graph will be compiled again next time")
+
+    def discard(self) -> None:
+        with suppress(OSError):
+            self.path.unlink()
+
+    def _digest(self, content: bytes) -> bytes:
+        digest = hashlib.sha256(self._key)
+        digest.update(content)
+        return digest.digest()

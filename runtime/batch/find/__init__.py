@@ -1,0 +1,1 @@
+"""Finding every scan in an archive, from names and headers."""

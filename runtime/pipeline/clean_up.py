@@ -1,0 +1,69 @@
+"""Remove stray components from a mask, and measure what stays."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from runtime.errors import SegmentationError
+from runtime.model.spec import ModelSpec
+from runtime.pipeline.kernels.components import Components, erase_components, find_components
+from runtime.segmentation import Organ
+
+FIRST_SLICE, LAST_SLICE = 0, 3
+
+
+def clean_up(mask: np.ndarray, spec: ModelSpec, voxel_ml: float, slices: range | None = None) -> tuple[Organ, ...]:
+    """Clean `mask` in place. `slices` are those that were segmented, where that was not all of them."""
+    rule, slices = spec.clean_up, slices or range(len(mask))
+    part = mask[slices.start : slices.stop]
+    found = find_components(part)
+    faces = _faces_touched(found, part.shape)
+    keep = (found.size >= rule.min_voxels) & (found.size * voxel_ml >= rule.min_ml)
+    if rule.keep_largest:
+        for value in np.unique(found.label):
+            members = found.label == value
+            largest = members & (found.size == found.size[members].max())
+            # Pieces that leave the scan through the same face as the largest may join it out of view.
+            keep &= ~members | largest | (faces & faces[largest].any(axis=0)).any(axis=1)
+    # The size of a piece that runs on into slices that were not segmented is unknown.
+    keep |= (faces[:, FIRST_SLICE] & (slices.start > 0)) | (faces[:, LAST_SLICE] & (slices.stop < len(mask)))
+    erase_components(part, found, ~keep)
+    unmeasured = [
+        Organ(value=value, name=name, model=spec.name, voxels=0, components=0, cut_off=False, box=None)
+        for value, name in enumerate(spec.labels, start=1)
+    ]
+    return tuple(_measured(organ, found, faces, keep=keep, first_slice=slices.start) for organ in unmeasured)
+
+
+def remeasure(mask: np.ndarray, organs: Sequence[Organ], slices: range) -> tuple[Organ, ...]:
+    """The same labels in a mask that has changed since they were measured."""
+    part = mask[slices.start : slices.stop]
+    found = find_components(part)
+    if unknown := set(found.label.tolist()) - {organ.value for organ in organs}:
+        raise SegmentationError(f"the mask holds the value {min(unknown)}, which is none of its labels")
+    faces, keep = _faces_touched(found, part.shape), np.ones(len(found.size), bool)
+    return tuple(_measured(organ, found, faces, keep=keep, first_slice=slices.start) for organ in organs)
+
+
+def _faces_touched(found: Components, shape: tuple[int, ...]) -> np.ndarray:
+    """For each component, whether it reaches the low faces in z, y and x, and then the high ones."""
+    return np.hstack([found.low == 0, found.high == np.subtract(shape, 1)])
+
+
+def _measured(organ: Organ, found: Components, faces: np.ndarray, *, keep: np.ndarray, first_slice: int) -> Organ:
+    members = np.flatnonzero(found.label == organ.value)
+    kept, removed, box = members[keep[members]], members[~keep[members]], None
+    if kept.size:
+        shift = (first_slice, 0, 0)
+        low, high = found.low[kept].min(axis=0) + shift, found.high[kept].max(axis=0) + shift
+        box = tuple(map(slice, low.tolist(), (high + 1).tolist()))
+    return replace(
+        organ,
+        voxels=int(found.size[kept].sum()),
+        components=kept.size,
+        cut_off=bool(faces[kept].any()),
+        box=box,
+        removed_voxels=organ.removed_voxels + int(found.size[removed].sum()),
+        removed_components=organ.removed_components + removed.size,
+    )

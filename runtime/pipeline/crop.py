@@ -1,0 +1,33 @@
+"""Leaving the air around the patient out of a CT model's planes."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from runtime.model.spec import ModelSpec
+from runtime.pipeline.grid import Axis, Grid
+from runtime.scan import Scan
+
+# Model voxels of air that stay, so that the network still sees the skin as an edge.
+MARGIN = 8
+
+
+def crop_to_patient(grid: Grid, scan: Scan, spec: ModelSpec) -> Grid:
+    """Drop the outer rows and columns in which no voxel of any slice rises above the model's window's floor."""
+    if spec.modality != "CT" or spec.normalisation.method != "window":
+        return grid
+    brightest = grid.oriented(scan.voxels.max(axis=grid.z.stored, keepdims=True))[0]
+    seen = ~(brightest <= spec.normalisation.low)  # A NaN hides the rest of its column, so it counts.
+    if not seen.any():
+        return grid
+    multiple = spec.slabs.plane_multiple
+    return Grid(grid.z, _cut(grid.y, seen.any(axis=1), multiple), _cut(grid.x, seen.any(axis=0), multiple))
+
+
+def _cut(axis: Axis, seen: np.ndarray, multiple: int) -> Axis:
+    """In whole multiples, so that each voxel keeps its place within the network's pools."""
+    first, last = (np.flatnonzero(seen)[[0, -1]] + (-1, 1) - axis.offset) / axis.step
+    start = max(0, math.floor((first - MARGIN) / multiple) * multiple)
+    stop = min(axis.size, math.ceil((last + MARGIN) / multiple) * multiple)
+    return replace(axis, size=stop - start, offset=axis.offset + start * axis.step)

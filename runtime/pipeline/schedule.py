@@ -1,0 +1,132 @@
+"""Feed slabs to a backend and stitch what comes back, keeping every lane busy."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import product
+from typing import Protocol
+
+import numpy as np
+
+from runtime.backends.base import Backend, Lane, blamed_on
+from runtime.errors import BackendError, CancelledError
+from runtime.pipeline.slabs import Slab, Tile, plan_gaps, plan_slabs, plan_tiles
+from runtime.pipeline.stitch import Stitcher
+from runtime.pipeline.view import ModelView
+
+Progress = Callable[[float], object]
+
+
+class Flag(Protocol):
+    """A `threading.Event`, or anything like one."""
+
+    def is_set(self) -> bool: ...
+
+
+class Timings(dict[str, float]):
+    """Seconds that the calling thread spent in each stage."""
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self[name] = self.get(name, 0.0) + time.perf_counter() - start
+
+
+def run_network(
+    view: ModelView,
+    backend: Backend,
+    stitcher: Stitcher,
+    *,
+    timings: Timings,
+    progress: Progress | None = None,
+    cancel: Flag | None = None,
+    skip_slices: bool = False,
+) -> None:
+    """With `skip_slices`, a model with strided slabs runs one phase of the stride first, to find the organ."""
+    plan, wanted = view.spec.slabs, stitcher.wanted
+    stride = plan.stride(view.grid.z.mm)
+
+    def run(slabs: list[Slab], start: float, end: float) -> None:
+        def report(done: int) -> None:
+            if progress:
+                progress(end if done == len(slabs) else start + (end - start) * done / len(slabs))
+
+        _run_slabs(slabs, view, backend, stitcher, timings, report, cancel)
+        if not slabs:
+            report(0)
+
+    slabs = list(plan_slabs(plan, wanted, stride))
+    if skip_slices and stride > 1 and plan.any_depth:
+        run([slab for slab in slabs if slab.kept.start in wanted[::stride]], 0, 1 / stride)
+        run(list(plan_gaps(plan, wanted, stride, stitcher.occupied)), 1 / stride, 1)
+    else:
+        run(slabs, 0, 1)
+
+
+def _run_slabs(
+    slabs: list[Slab],
+    view: ModelView,
+    backend: Backend,
+    stitcher: Stitcher,
+    timings: Timings,
+    report: Callable[[int], None],
+    cancel: Flag | None,
+) -> None:
+    plan, (_, height, width) = view.spec.slabs, view.grid.shape
+    tiles = list(product(plan_tiles(plan, height, backend.max_plane), plan_tiles(plan, width, backend.max_plane)))
+    idle = deque(backend.lanes)
+    running: deque[tuple[Lane, int, tuple[Tile, ...]]] = deque()
+    # Only a tiled slab passes through these; any other goes straight to and from the backend's buffers.
+    whole_input = np.empty((plan.depth, height, width) if len(tiles) > 1 else 0, np.float32)
+    whole_logits = np.empty((len(view.spec.labels), plan.keep, height, width) if len(tiles) > 1 else 0, np.float32)
+
+    def fill(lane: Lane, slab: Slab, tile: tuple[Tile, ...]) -> None:
+        depth = len(slab.read)
+        if len(tiles) == 1:
+            view.fill(lane.input((depth, height, width)), slab.read)
+            return
+        if tile is tiles[0]:
+            view.fill(whole_input[:depth], slab.read)
+        part = whole_input[:depth, tile[0].read, tile[1].read]
+        lane.input(part.shape)[...] = part
+
+    def collect() -> None:
+        lane, number, tile = running.popleft()
+        with timings.stage("network"), blamed_on(backend.name):
+            logits = lane.wait()
+        expected: tuple[int, ...] = (len(view.spec.labels), len(slabs[number].read) - 2 * plan.margin)
+        expected += tuple(part.read.stop - part.read.start for part in tile)
+        if logits.shape != expected:
+            raise BackendError(f"the network returned logits of shape {logits.shape}, not {expected}")
+        with timings.stage("stitch"):
+            if len(tiles) > 1:
+                rows, columns = tile
+                whole_logits[:, : logits.shape[1], rows.kept, columns.kept] = logits[..., rows.within, columns.within]
+                logits = np.ascontiguousarray(whole_logits[:, : logits.shape[1]]) if tile is tiles[-1] else logits
+            if tile is tiles[-1]:
+                stitcher.add(slabs[number].kept, logits)
+        idle.append(lane)
+        if tile is tiles[-1]:
+            report(number + 1)
+
+    try:
+        for (number, slab), tile in product(enumerate(slabs), tiles):
+            if not idle:
+                collect()
+            if cancel and cancel.is_set():
+                raise CancelledError("the segmentation was cancelled")
+            lane = idle.popleft()
+            with timings.stage("preprocess"):
+                fill(lane, slab, tile)
+            with timings.stage("network"), blamed_on(backend.name):
+                lane.start()
+            running.append((lane, number, tile))
+        while running:
+            collect()
+    finally:
+        # After a failure, no lane may still be computing when the next job fills it.
+        for lane, _, _ in running:
+            with suppress(Exception):
+                lane.wait()

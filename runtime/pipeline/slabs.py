@@ -1,0 +1,70 @@
+"""Which slabs, and which tiles of their planes, the network runs on."""
+
+import math
+from collections.abc import Container, Iterator
+from itertools import groupby
+from typing import NamedTuple
+
+from runtime.errors import BackendError
+from runtime.model.spec import Slabs
+
+
+class Slab(NamedTuple):
+    """Slices of the model's grid: `read` go into the network, and `kept` are the first that come out."""
+
+    read: range
+    kept: range
+
+
+class Tile(NamedTuple):
+    """Along one axis of a plane: the part that is `read`, and the `kept` part, also as counted `within` the first."""
+
+    read: slice
+    kept: slice
+    within: slice
+
+
+def plan_slabs(plan: Slabs, wanted: range, stride: int = 1) -> Iterator[Slab]:
+    """Cover the wanted slices once. Strided slabs interleave, and reach beyond the scan at its ends."""
+    # A slice's value can depend on its place in a slab, so a range keeps the whole scan's slab boundaries.
+    start = wanted.start if plan.any_depth else wanted.start - wanted.start % (plan.keep * stride)
+    for block in range(start, wanted.stop, plan.keep * stride):
+        for first in range(block, min(block + stride, wanted.stop)):
+            kept = range(first, wanted.stop, stride)[: plan.keep]
+            count = len(kept) if plan.any_depth else plan.keep
+            yield Slab(range(first - plan.margin * stride, first + (count + plan.margin) * stride, stride), kept)
+
+
+def plan_gaps(plan: Slabs, wanted: range, stride: int, occupied: Container[int]) -> Iterator[Slab]:
+    """After the slices `wanted[::stride]` were run: the others, but for gaps between two that are not `occupied`.
+
+    A piece of the mask cannot reach into such a gap, as it would have to cross an empty slice. Only a
+    separate piece that is thinner than the gap is lost.
+    """
+
+    def is_needed(probe: int) -> bool:
+        return probe in occupied or probe + stride in occupied or probe + stride >= wanted.stop
+
+    for needed, group in groupby(wanted[::stride], is_needed):
+        if needed and (probes := list(group)):
+            span = range(probes[0], min(probes[-1] + stride, wanted.stop))
+            yield from (slab for slab in plan_slabs(plan, span, stride) if slab.kept.start not in wanted[::stride])
+
+
+def plan_tiles(plan: Slabs, size: int, limit: int) -> list[Tile]:
+    """Split `size` voxels into equal tiles of at most `limit`, each kept voxel a halo away from any cut."""
+    if size <= limit:
+        return [Tile(slice(0, size), slice(0, size), slice(0, size))]
+    multiple, halo = plan.plane_multiple, plan.halo
+    longest_step = limit - limit % multiple - 2 * halo
+    if longest_step <= 0:
+        raise BackendError(f"this model cannot be tiled here: planes of at most {limit}x{limit} voxels fit, not {size}")
+    count = math.ceil((size - 2 * halo) / longest_step)
+    step = math.ceil((size - 2 * halo) / count / multiple) * multiple
+    length = step + 2 * halo
+    starts = [min(i * step, size - length) for i in range(count)]
+    cuts = [0, *(start + halo for start in starts[1:]), size]
+    return [
+        Tile(slice(start, start + length), slice(low, high), slice(low - start, high - start))
+        for start, low, high in zip(starts, cuts, cuts[1:], strict=False)
+    ]

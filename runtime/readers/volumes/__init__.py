@@ -1,0 +1,1 @@
+"""Formats that hold a whole volume, and stacks of pictures."""

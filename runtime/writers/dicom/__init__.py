@@ -1,0 +1,1 @@
+"""Outputs that join the source's study."""
