@@ -4,8 +4,8 @@ import io
 import os
 import re
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path, PurePosixPath
@@ -23,6 +23,12 @@ class Entry:
 
     def __str__(self) -> str:
         return str(self.path)
+
+    @staticmethod
+    def existing(path: Path) -> "Entry":
+        if not path.is_file():
+            raise ScanError(f"{path} is not a regular file or a folder" if path.exists() else f"{path} does not exist")
+        return Entry(path)
 
     @property
     def on_disk(self) -> Path:
@@ -44,6 +50,10 @@ class Entry:
         path = self.path.parent / name
         return Entry(path) if path.is_file() else None
 
+    def neighbours(self) -> "list[Entry]":
+        """The files of its folder, itself among them."""
+        return folder_entries(self.path.parent, nested=False)
+
     def data_file(self, name: str) -> "Entry":
         """The file that this header names. It may not point at files outside the header's own folder."""
         relative = PurePosixPath(name.replace("\\", "/"))
@@ -60,25 +70,62 @@ class Entry:
 class Member(Entry):
     """A file in a zip. Its path continues the zip's own."""
 
-    archive: zipfile.ZipFile = field(compare=False)
-    index: Mapping[Path, zipfile.ZipInfo] = field(compare=False, repr=False)
+    archive: "Archive" = field(compare=False, repr=False)
 
     @property
     def on_disk(self) -> Path:
-        return Path(str(self.archive.filename))
+        return self.archive.file.on_disk
 
     @property
     def size(self) -> int:
-        return self.index[self.path].file_size
+        return self.archive.index[self.path].file_size
 
     def open(self) -> IO[bytes]:
         # Parsers make many tiny reads and short steps back, which a bare zip stream serves slowly.
-        stream: Any = self.archive.open(self.index[self.path])
+        stream: Any = self.archive.zip.open(self.archive.index[self.path])
         return io.BufferedReader(stream)
 
     def beside(self, name: str) -> Entry | None:
         path = self.path.parent / name
-        return Member(path, self.archive, self.index) if path in self.index else None
+        return Member(path, self.archive) if path in self.archive.index else None
+
+    def neighbours(self) -> list[Entry]:
+        return [entry for entry in self.archive.entries if entry.path.parent == self.path.parent]
+
+
+class Archive:
+    """An open zip. Opening takes time by the number of members, so keep it open to read many scans from it."""
+
+    def __init__(self, file: Entry) -> None:
+        self.file = file
+        with ExitStack() as opened:
+            stream = opened.enter_context(file.open())
+            if not zipfile.is_zipfile(stream):
+                raise ScanError(f"{file} is cut short or damaged: the zip has no directory")
+            self.zip = opened.enter_context(zipfile.ZipFile(stream))
+            self.index = _checked_index(file, self.zip.infolist())
+            self.close = opened.pop_all().close
+
+    def __enter__(self) -> "Archive":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [Member(path, self) for path in sorted(self.index)]
+
+    def entry(self, path: Path) -> Entry:
+        """The member whose path, which continues the zip's own, this is."""
+        if path not in self.index:
+            raise ScanError(f"{path} does not exist")
+        return Member(path, self)
+
+
+def files_of(*entries: Entry) -> tuple[Path, ...]:
+    """What no output may replace."""
+    return tuple(dict.fromkeys(entry.on_disk for entry in entries))
 
 
 def walk(folder: Path, on_error: Callable[[OSError], None]) -> Iterator[list[Entry]]:
@@ -118,25 +165,26 @@ def folder_entries(folder: Path, *, nested: bool = True) -> list[Entry]:
 @contextmanager
 def zip_entries(path: Path) -> Iterator[list[Entry]]:
     """The members of a zip, readable while the block runs."""
-    if not zipfile.is_zipfile(path):
-        raise ScanError(f"{path} is cut short or damaged: the zip has no directory")
-    with zipfile.ZipFile(path) as archive:
-        members = archive.infolist()
-        _check_count(len(members), path)
-        expanded, limit = sum(member.file_size for member in members), expansion_limit(path.stat().st_size)
-        if expanded > limit:
-            raise ScanError(f"{path} expands to {expanded:,} bytes; the limit for a zip of its size is {limit:,}")
-        index: dict[Path, zipfile.ZipInfo] = {}
-        for member in members:
-            parts = [part for part in member.filename.replace("\\", "/").split("/") if part not in ("", ".", "..")]
-            if member.is_dir() or any(map(is_clutter, parts)):
-                continue
-            # zipfile puts no bound on what one read of the other methods expands to.
-            if member.flag_bits & 1 or member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-                raise ScanError(f"{path} is encrypted, or not compressed with deflate: unpack it first")
-            if index.setdefault(path.joinpath(*parts), member) is not member:
-                raise ScanError(f"{path} holds several files named {member.filename!r}")
-        yield [Member(name, archive, index) for name in sorted(index)]
+    with Archive(Entry(path)) as archive:
+        yield archive.entries
+
+
+def _checked_index(file: Entry, members: list[zipfile.ZipInfo]) -> dict[Path, zipfile.ZipInfo]:
+    _check_count(len(members), file.path)
+    expanded, limit = sum(member.file_size for member in members), expansion_limit(file.size)
+    if expanded > limit:
+        raise ScanError(f"{file} expands to {expanded:,} bytes; the limit for a zip of its size is {limit:,}")
+    index: dict[Path, zipfile.ZipInfo] = {}
+    for member in members:
+        parts = [part for part in member.filename.replace("\\", "/").split("/") if part not in ("", ".", "..")]
+        if member.is_dir() or any(map(is_clutter, parts)):
+            continue
+        # zipfile puts no bound on what one read of the other methods expands to.
+        if member.flag_bits & 1 or member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise ScanError(f"{file} is encrypted, or not compressed with deflate: unpack it first")
+        if index.setdefault(file.path.joinpath(*parts), member) is not member:
+            raise ScanError(f"{file} holds several files named {member.filename!r}")
+    return index
 
 
 def is_clutter(name: str) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from runtime.caveats import Caveat
 from runtime.errors import ScanError
 from runtime.scan import Scan
 from runtime.support.memory import zeros
@@ -54,4 +55,5 @@ def with_finite_values(scan: Scan) -> Scan:
     background = min(lowest, _AIR_HU) if lowest < _FAT_HU or scan.modality == "CT" else min(lowest, 0)
     for plane in affected:
         plane[~np.isfinite(plane)] = background
-    return replace(scan, warnings=(*scan.warnings, f"voxels that were NaN or infinite were set to {background:g}"))
+    caveat = Caveat("missing_values", f"voxels that were NaN or infinite were set to {background:g}")
+    return replace(scan, warnings=(*scan.warnings, caveat))

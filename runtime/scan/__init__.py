@@ -18,7 +18,8 @@ class Scan:
 
     The readers fill in the rest: `header` is the source format's own geometry, which outputs carry
     over unchanged, and `files` are the inputs, which no output may replace. A `blank` scan, which is
-    what a stream leaves, has only its geometry: its voxels are zeros.
+    what a stream leaves, has only its geometry: its voxels are zeros. `units` is what the source says
+    that the values measure, such as "HU" or "MGML", and None where it does not say.
     """
 
     voxels: np.ndarray
@@ -28,10 +29,11 @@ class Scan:
     files: tuple[Path, ...] = ()
     warnings: tuple[str, ...] = ()
     blank: bool = False
+    units: str | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "voxels", _checked_voxels(self.voxels))
-        object.__setattr__(self, "affine", _checked_affine(self.affine))
+        object.__setattr__(self, "affine", checked_affine(self.affine))
 
     def __repr__(self) -> str:
         # Headers and paths can name the patient, and reprs end up in logs.
@@ -62,7 +64,7 @@ def _checked_voxels(values: np.ndarray) -> np.ndarray:
     return np.require(voxels, dtype, ["C_CONTIGUOUS", "ALIGNED"])
 
 
-def _checked_affine(values: np.ndarray) -> np.ndarray:
+def checked_affine(values: np.ndarray) -> np.ndarray:
     try:
         affine = np.array(values, dtype=np.float64)
     except (TypeError, ValueError) as error:

@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
+from runtime.caveats import Caveat
 from runtime.errors import ScanError
 
 # Between NIfTI's RAS and a scan's LPS, either way.
@@ -36,5 +37,6 @@ def millimetres(unit: str, name: object) -> float:
     return scale
 
 
-def unknown_orientation(sides: str) -> str:
-    return f"the file does not fix its orientation: its axes were taken as {sides}, so check left and right"
+def unknown_orientation(sides: str) -> Caveat:
+    message = f"the file does not fix its orientation: its axes were taken as {sides}, so check left and right"
+    return Caveat("orientation_assumed", message)

@@ -1,52 +1,72 @@
 """DICOM: files are parsed to instances, instances to frames, frames to stacks, and the chosen stack to a Scan."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from pydicom import Dataset
 
+from runtime.caveats import Caveat
 from runtime.errors import ScanError
+from runtime.readers.description import VolumeInfo
 from runtime.readers.dicom.assemble import assemble
 from runtime.readers.dicom.catalogue import Catalogue
+from runtime.readers.dicom.describe import describe
 from runtime.readers.dicom.frames import Frame, NotASliceError, frames_of
 from runtime.readers.dicom.instances import Instance, from_dataset, from_file
 from runtime.readers.dicom.tags import text
-from runtime.readers.entries import Entry, folder_entries
+from runtime.readers.entries import Entry, files_of
 from runtime.readers.formats import by_format
 from runtime.readers.options import Options
 from runtime.scan import Scan
 from runtime.support.endings import Format
 
+_WHOLE_VOLUME = Caveat("series_from_one_file", "one file of a series was named, so its whole volume was read")
 
-def read_files(
-    entries: list[Entry], others: list[Entry], name: object, options: Options, named: Instance | None = None
-) -> Scan:
-    """`others` are the files found beside `entries` that are not DICOM."""
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DicomHolding:
+    """`named` is a file that the user named. `others` are the files beside the catalogue's that are not DICOM."""
+
+    catalogue: Catalogue
+    files: Sequence[Path]
+    others: Sequence[Entry] = ()
+    named: Instance | None = None
+    warnings: tuple[Caveat, ...] = ()
+
+    def describe(self) -> list[VolumeInfo]:
+        volumes = self.catalogue.candidates(self.named)
+        return [describe(volume, self.catalogue.problem_of(volume, self.others)) for volume in volumes]
+
+    def read(self, options: Options) -> Scan:
+        stack, warnings = self.catalogue.choose(options.series, self.named, self.others)
+        return assemble(stack.frames, self.files, (*self.warnings, *warnings), options.decoding_threads)
+
+
+def open_files(entries: list[Entry], others: list[Entry], name: object, named: Instance | None = None) -> DicomHolding:
     catalogue = Catalogue(name)
     for entry in entries:
         catalogue.add((lambda: named) if named and named.source == entry else partial(from_file, entry), entry)
-    stack, warnings = catalogue.choose(options.series, named, others)
-    return assemble(stack.frames, [entry.on_disk for entry in entries], warnings, options.decoding_threads)
+    return DicomHolding(catalogue, files_of(*entries), others, named)
 
 
-def read_file(entry: Entry, options: Options) -> Scan:
+def open_file(entry: Entry) -> DicomHolding:
     """A multi-frame file stands for itself, and a slice for the volume of its folder that it is part of."""
     instance = from_file(entry)
     if len(_own_frames(instance, entry)) > 1 and instance and not text(instance.tags, "ConcatenationUID"):
-        return read_files([entry], [], entry, options, instance)
-    found = by_format(folder_entries(entry.path.parent, nested=False))
+        return open_files([entry], [], entry, instance)
+    found = by_format(entry.neighbours())
     entries = list(dict.fromkeys([*found[Format.DICOM], entry]))
-    scan = read_files(entries, found[None], f"the series of {entry}", options, instance)
-    return replace(scan, warnings=("one file of a series was named, so its whole volume was read", *scan.warnings))
+    holding = open_files(entries, found[None], f"the series of {entry}", instance)
+    return replace(holding, warnings=(_WHOLE_VOLUME,))
 
 
-def read_datasets(datasets: list[Dataset], options: Options) -> Scan:
+def open_datasets(datasets: list[Dataset]) -> DicomHolding:
     catalogue = Catalogue("the list of datasets" if datasets[1:] else "the dataset")
     for index, dataset in enumerate(datasets):
         catalogue.add(partial(from_dataset, dataset, f"dataset {index}"))
-    stack, warnings = catalogue.choose(options.series, None, [])
-    return assemble(stack.frames, _files_behind(datasets), warnings, options.decoding_threads)
+    return DicomHolding(catalogue, _files_behind(datasets))
 
 
 def read_slice(dataset: Dataset) -> Scan:

@@ -13,7 +13,7 @@ from runtime.readers.dicom.pixels import is_compressed, stored_frames
 from runtime.readers.dicom.stacks import grouped
 from runtime.readers.dicom.tags import text
 from runtime.readers.guards import quietly, volume_shape
-from runtime.readers.values import rescaled_volume
+from runtime.readers.values import rescaled_volume, with_finite_values
 from runtime.scan import Scan
 from runtime.scan.headers import DicomFrame, DicomHeader
 
@@ -29,14 +29,16 @@ def assemble(frames: list[Frame], files: Sequence[Path], warnings: Sequence[str]
     volume_shape((*first.shape, max(len(frames), round(indices[-1]) + 1)), "the series")
     voxels = _voxels(frames, threads)
     sources = tuple(DicomFrame(frame.instance.tags, frame.number, np.array(frame.position)) for frame in frames)
-    return Scan(
+    scan = Scan(
         interpolated(voxels, indices) if resampled else voxels,
         affine,
         modality=text(first.instance.tags, "Modality") or None,
         header=DicomHeader(sources, resampled),
         files=tuple(dict.fromkeys(files)),
         warnings=tuple(warnings),
+        units=first.units,
     )
+    return with_finite_values(scan)
 
 
 def _voxels(frames: list[Frame], threads: int) -> np.ndarray:

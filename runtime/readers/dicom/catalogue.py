@@ -3,17 +3,18 @@
 import hashlib
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 from pydicom import Dataset
 
+from runtime.caveats import Caveat
 from runtime.errors import ScanError
 from runtime.readers.dicom.frames import Frame, NotASliceError, frames_of
 from runtime.readers.dicom.instances import Instance
 from runtime.readers.dicom.stacks import Stack, grouped, stacks_of
-from runtime.readers.dicom.tags import text
+from runtime.readers.dicom.tags import prose, text
 from runtime.readers.entries import Entry
 
 _SERIES_TAGS = ("SeriesInstanceUID", "SeriesNumber", "Modality", "PatientID")
@@ -39,7 +40,7 @@ class Volume:
 
     def describe(self, patient: str) -> str:
         rows, columns = self.stack.frames[0].shape
-        number, description = text(self.tags, "SeriesNumber"), str(self.tags.get("SeriesDescription") or "")
+        number, description = text(self.tags, "SeriesNumber"), prose(self.tags, "SeriesDescription")
         parts = (
             patient,
             number and f"series {number}",
@@ -68,7 +69,7 @@ class _Fault:
 
 @dataclass
 class Catalogue:
-    """Add the instances, then call one of `choose`, `take` and `volumes`, once."""
+    """Add the instances, then call one of `volumes`, `candidates`, `choose` and `take`, once."""
 
     name: object
     instances: list[Instance] = field(default_factory=list)
@@ -93,12 +94,16 @@ class Catalogue:
         except ScanError as error:
             self._faults.append(_Fault(str(error), text(instance.tags, "SeriesInstanceUID") if instance else "", entry))
 
-    def choose(self, series: str | None, named: Instance | None, others: list[Entry]) -> tuple[Stack, list[str]]:
-        """The stack meant, and warnings. `named` is a file that the user named; `others` are not DICOM."""
-        everything = self.volumes()
-        volumes = everything if named is None else _around(named, everything)
+    def candidates(self, named: Instance | None) -> list[Volume]:
+        """All volumes, or those of the series of a file that the user named. Raises where there is none."""
+        volumes = self.volumes() if named is None else _around(named, self.volumes())
         if not volumes:
             raise ScanError(self.fault or self.why_no_volume())
+        return volumes
+
+    def choose(self, series: str | None, named: Instance | None, others: Sequence[Entry]) -> tuple[Stack, list[Caveat]]:
+        """The stack meant, and warnings. `others` are the files beside it that are not DICOM."""
+        volumes = self.candidates(named)
         if series is None:
             meant = [volume for volume in volumes if not volume.is_scout] or volumes
             if named is not None:
@@ -112,7 +117,7 @@ class Catalogue:
         self._check_complete(meant[0], others)
         return meant[0].stack, self._warnings()
 
-    def take(self, key: str, others: list[Entry]) -> tuple[Stack, list[str]]:
+    def take(self, key: str, others: Sequence[Entry]) -> tuple[Stack, list[Caveat]]:
         """As `choose`, for a key that was listed earlier. Its refusals quote no series' description."""
         volume = next((volume for volume in self.volumes() if volume.key == key), None)
         if volume is None:
@@ -137,25 +142,34 @@ class Catalogue:
             volumes += [Volume(f"{key}-{n}" if len(deep) > 1 else key, stack) for n, stack in enumerate(deep, 1)]
         return sorted(volumes, key=lambda volume: (text(volume.tags, "SeriesNumber").zfill(12), volume.key[:6]))
 
-    def _check_complete(self, volume: Volume, others: list[Entry]) -> None:
+    def problem_of(self, volume: Volume, others: Sequence[Entry]) -> str | None:
+        """Why the volume cannot be trusted to be whole."""
         for fault in self._faults:
             if fault.may_belong_to(volume):
-                raise ScanError(fault.message)
+                return fault.message
         if volume.stack.problem:
-            raise ScanError(f"the series {volume.key} of {self.name} cannot be read: {volume.stack.problem}")
+            return f"the series {volume.key} of {self.name} cannot be read: {volume.stack.problem}"
         # An interrupted copy leaves a file that is empty or all zeros, which only its name shows to be a slice.
-        patterns = {entry.name_pattern for entry in _entries(volume)}
+        patterns = {entry.name_pattern for entry in _entries(volume)} if others else set()
         for entry in others:
             if entry.name_pattern in patterns:
-                raise ScanError(f"{entry} is named like a slice, but is a broken link, empty, cut short or not DICOM")
+                return f"{entry} is named like a slice, but is a broken link, empty, cut short or not DICOM"
+        return None
+
+    def _check_complete(self, volume: Volume, others: Sequence[Entry]) -> None:
+        if problem := self.problem_of(volume, others):
+            raise ScanError(problem)
 
     def why_no_volume(self) -> str:
         found = "; ".join(f"{kind} ({count}x)" for kind, count in self._set_aside.items())
         return f"{self.name} holds no volume, only {found or 'DICOM objects that are not images'}"
 
-    def _warnings(self) -> list[str]:
-        counts = self._set_aside + Counter({"a damaged file from outside this volume": len(self._faults)})
-        return [f"set aside: {kind} ({count}x)" for kind, count in counts.items()]
+    def _warnings(self) -> list[Caveat]:
+        warnings = [Caveat("set_aside", f"set aside: {kind} ({count}x)") for kind, count in self._set_aside.items()]
+        if self._faults:
+            message = f"set aside: a damaged file from outside this volume ({len(self._faults)}x)"
+            warnings.append(Caveat("damaged_file_set_aside", message))
+        return warnings
 
 
 def series_identity(tags: Dataset) -> str:

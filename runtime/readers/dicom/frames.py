@@ -1,6 +1,8 @@
 """The slices in an instance, each with its place, its rescale, and the tags that tell phases apart."""
 
 import math
+import re
+from contextlib import suppress
 from dataclasses import dataclass
 
 from pydicom import Dataset
@@ -25,6 +27,9 @@ PHASE_TAGS = {
 }
 _NO_SCAN_MODALITIES = ("DOC", "KO", "PR", "REG", "RTDOSE", "RTPLAN", "RTSTRUCT", "SEG", "SR")
 _DIRECTION_TOLERANCE = 0.02
+# "US" is DICOM's "unspecified", which converters also write on ordinary CT.
+_NO_UNITS = ("", "US", "UNSPECIFIED", "NORMALIZED")
+_HOUNSFIELD = re.compile(r"H\.?U\.?|HOUNSFIELD.*")
 
 
 class NotASliceError(ScanError):
@@ -48,6 +53,21 @@ class Frame:
     @property
     def index(self) -> int:
         return (self.number or 1) - 1
+
+    @property
+    def units(self) -> str | None:
+        """What the rescaled values measure, where the tags say so."""
+        holder = _holder(self.instance, self.groups, "PixelValueTransformationSequence")
+        stated = text(holder, "RescaleType").upper()
+        return None if stated in _NO_UNITS else "HU" if _HOUNSFIELD.fullmatch(stated) else stated
+
+    def stated_mm(self, keyword: str) -> float | None:
+        """SliceThickness or SpacingBetweenSlices. No position depends on them, so an invalid one counts as absent."""
+        with suppress(ValueError):
+            (millimetres,) = numbers(_holder(self.instance, self.groups, "PixelMeasuresSequence"), keyword)
+            if 0 < abs(millimetres) < math.inf:
+                return abs(millimetres)
+        return None
 
     def phase(self, keyword: str) -> str:
         group = PHASE_TAGS[keyword]

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from runtime.caveats import Caveat
 from runtime.errors import ScanError
 from runtime.readers.dicom.frames import Frame
 from runtime.scan.spaces import affine_from
@@ -68,7 +69,7 @@ def _lie_on_grid(levels: np.ndarray, indices: np.ndarray) -> bool:
     return bool(np.abs(levels - levels[0] - indices * step).max() <= min(_JITTER_MM, step / 10))
 
 
-def describe_unevenness(frames: list[Frame]) -> str:
+def describe_unevenness(frames: list[Frame]) -> Caveat:
     """The warning for an uneven stack. Refuses one with a gap too wide to fill in."""
     steps = np.diff(heights(frames))
     index = int(steps.argmax())
@@ -78,9 +79,9 @@ def describe_unevenness(frames: list[Frame]) -> str:
     beside = np.maximum(np.r_[0, steps[:-1]], np.r_[steps[1:], 0])
     gaps = int((steps > _GAP_RATIO * beside).sum())
     missing = f", and slices seem to be missing in {gaps} place{'s' * (gaps > 1)}" if gaps else ""
-    return (
-        f"the slices are {steps.min():.3g} to {steps.max():.3g} mm apart{missing}: they were interpolated to even steps"
-    )
+    apart = f"the slices are {steps.min():.3g} to {steps.max():.3g} mm apart"
+    code = "slices_missing" if gaps else "uneven_slices"
+    return Caveat(code, f"{apart}{missing}: they were interpolated to even steps")
 
 
 def interpolated(stored: np.ndarray, indices: np.ndarray) -> np.ndarray:

@@ -27,6 +27,7 @@ _CODECS = {
     **dict.fromkeys(uid.JPEGLSTransferSyntaxes, "jpegls"),
     **dict.fromkeys(uid.JPEG2000TransferSyntaxes, "jpeg2k"),
 }
+READABLE_SYNTAXES = (*uid.UncompressedTransferSyntaxes, *_CODECS)
 
 
 def is_compressed(instance: Instance) -> bool:

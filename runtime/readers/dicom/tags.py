@@ -8,6 +8,7 @@ from typing import Any
 
 from pydicom import Dataset
 from pydicom.datadict import dictionary_VR, tag_for_keyword
+from pydicom.dataelem import RawDataElement, convert_raw_data_element
 from pydicom.multival import MultiValue
 from pydicom.tag import BaseTag
 
@@ -36,6 +37,15 @@ def text(dataset: Dataset, keyword: str) -> str:
     if element.is_raw:
         return ""
     return "\\".join(map(str, value)) if isinstance(value, MultiValue) else str(value).strip()
+
+
+def prose(dataset: Dataset, keyword: str) -> str:
+    """Free text, in the dataset's character set."""
+    element = dataset.get_item(_TAGS[keyword][0])
+    if isinstance(element, RawDataElement):
+        element = convert_raw_data_element(element, encoding=dataset.original_character_set or None)
+    value = "" if element is None or element.value is None else element.value
+    return ("\\".join(map(str, value)) if isinstance(value, MultiValue) else str(value)).strip()
 
 
 def numbers(dataset: Dataset, keyword: str) -> tuple[float, ...]:

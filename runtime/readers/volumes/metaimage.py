@@ -1,13 +1,16 @@
 """MetaImage. ITK's own reader prints to stderr and fills a cut-off file with zeros, so it is not used."""
 
+from functools import partial
+
 import numpy as np
 
 from runtime.errors import ScanError
-from runtime.readers.entries import Entry
+from runtime.readers.entries import Entry, files_of
 from runtime.readers.guards import volume_shape
+from runtime.readers.holding import OneVolume
 from runtime.readers.volumes.stored import Encoding, header_lines, read_voxels
-from runtime.scan import Scan
 from runtime.scan.spaces import affine_from, millimetres, unknown_orientation
+from runtime.support.endings import Format
 
 _TYPES = {
     "MET_CHAR": "i1",
@@ -33,7 +36,7 @@ _SYNONYMS = {
 _MODALITIES = {"MET_MOD_CT": "CT", "MET_MOD_MR": "MR", "MET_MOD_NM": "NM", "MET_MOD_US": "US"}
 
 
-def read(entry: Entry) -> Scan:
+def open_volume(entry: Entry) -> OneVolume:
     header, start = _read_header(entry)
     sizes = [int(size) for size in header.get("DimSize", "").split()]
     shape = volume_shape(sizes, entry)
@@ -51,11 +54,13 @@ def read(entry: Entry) -> Scan:
     data_file, start = _voxels_at(entry, header, start)
     header_size = int(header.get("HeaderSize", 0))
     start, skip = (header_size, 0) if header_size > 0 else (start, header_size)
-    return Scan(
-        read_voxels(data_file, shape, dtype, encoding, start, skip),
-        affine,
+    return OneVolume(
+        format=Format.METAIMAGE.value,
+        shape=shape,
+        affine=affine,
+        load=partial(read_voxels, data_file, shape, dtype, encoding, start=start, skip=skip),
         modality=_MODALITIES.get(header.get("Modality", "")),
-        files=tuple(dict.fromkeys((entry.on_disk, data_file.on_disk))),
+        files=files_of(entry, data_file),
         warnings=() if "TransformMatrix" in header else (unknown_orientation("LPS"),),
     )
 

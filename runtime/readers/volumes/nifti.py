@@ -5,15 +5,17 @@ from typing import Any
 import numpy as np
 from nibabel import Nifti1Header, Nifti2Header, Spm2AnalyzeHeader
 
+from runtime.caveats import Caveat
 from runtime.errors import ScanError
-from runtime.readers.entries import Entry
+from runtime.readers.entries import Entry, files_of
 from runtime.readers.formats import pair_member
 from runtime.readers.guards import volume_shape
+from runtime.readers.holding import OneVolume
 from runtime.readers.values import rescaled_volume
 from runtime.readers.volumes.stored import GZIP_MAGIC, Encoding, decoded, read_voxels
-from runtime.scan import Scan
 from runtime.scan.headers import NiftiHeader
 from runtime.scan.spaces import FLIP_RAS_LPS, affine_from, axes_towards, millimetres, unknown_orientation
+from runtime.support.endings import Format
 
 _UNITS = {1: "m", 3: "um"}
 _ANALYZE_ORIENTATIONS = dict(enumerate(("LAS", "LSA", "ASL", "LPS", "LIA", "AIL")))
@@ -23,7 +25,7 @@ def voxel_file(entry: Entry) -> Entry:
     return pair_member(entry, ".img") or entry
 
 
-def read(entry: Entry) -> Scan:
+def open_volume(entry: Entry) -> OneVolume:
     header_file = pair_member(entry, ".hdr") or entry
     header = _read_header(header_file)
     shape = volume_shape(header["dim"][1 : 1 + max(header["dim"][0], 0)], entry)
@@ -41,17 +43,27 @@ def read(entry: Entry) -> Scan:
         offset = max(offset, header.single_vox_offset)
     elif data_file == header_file:
         raise ScanError(f"{entry} lacks the NIfTI mark: it is damaged, or is an Analyze header under another name")
-    voxels = read_voxels(data_file, shape, dtype, _encoding(data_file), skip=offset)
-
     slope, intercept = header.get_slope_inter()
-    if slope is not None and (slope != 1 or intercept):
-        voxels = rescaled_volume(shape, ((z, plane, slope, intercept or 0) for z, plane in enumerate(voxels)))
+
+    def load() -> np.ndarray:
+        voxels = read_voxels(data_file, shape, dtype, _encoding(data_file), skip=offset)
+        if slope is None or (slope == 1 and not intercept):
+            return voxels
+        return rescaled_volume(shape, ((z, plane, slope, intercept or 0) for z, plane in enumerate(voxels)))
+
     if is_nifti:
         header.set_slope_inter(None, None)
         header.set_data_offset(0)
         header["magic"] = header.single_magic
-    files = tuple(dict.fromkeys((header_file.on_disk, data_file.on_disk)))
-    return Scan(voxels, affine, header=NiftiHeader(header) if is_nifti else None, files=files, warnings=warnings)
+    return OneVolume(
+        format=Format.NIFTI.value if is_nifti else "Analyze",
+        shape=shape,
+        affine=affine,
+        load=load,
+        header=NiftiHeader(header) if is_nifti else None,
+        files=files_of(header_file, data_file),
+        warnings=warnings,
+    )
 
 
 def _encoding(entry: Entry) -> Encoding:
@@ -74,10 +86,10 @@ def _read_header(entry: Entry) -> Any:
     raise ScanError(f"{entry} is cut short, or has no NIfTI or Analyze header")
 
 
-def _affine(header: Any, voxel_size: np.ndarray, entry: Entry) -> tuple[np.ndarray, tuple[str, ...]]:
+def _affine(header: Any, voxel_size: np.ndarray, entry: Entry) -> tuple[np.ndarray, tuple[Caveat, ...]]:
     """The sform, else the qform, as nibabel, FSL and SPM choose; else Analyze's convention."""
     is_nifti = isinstance(header, Nifti1Header)
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[Caveat, ...] = ()
     if is_nifti and header["sform_code"]:
         affine = FLIP_RAS_LPS @ header.get_sform()
     elif not (voxel_size > 0).all():

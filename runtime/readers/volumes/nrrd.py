@@ -1,16 +1,19 @@
 """NRRD, with its voxels attached or in one data file."""
 
+from functools import partial
 from typing import Any
 
 import nrrd
 import numpy as np
 
+from runtime.caveats import Caveat
 from runtime.errors import ScanError
-from runtime.readers.entries import Entry
+from runtime.readers.entries import Entry, files_of
 from runtime.readers.guards import MAX_HEADER_BYTES, volume_shape
+from runtime.readers.holding import OneVolume
 from runtime.readers.volumes.stored import Encoding, header_lines, read_voxels
-from runtime.scan import Scan
 from runtime.scan.spaces import affine_from, axes_towards, millimetres, unknown_orientation
+from runtime.support.endings import Format
 
 _TYPE_NAMES = {
     "i1": "signed char,int8,int8_t",
@@ -47,7 +50,7 @@ _SPACES = {
 _SPATIAL_KINDS = ("domain", "space", "???", "none")
 
 
-def read(entry: Entry) -> Scan:
+def open_volume(entry: Entry) -> OneVolume:
     header, start = _read_header(entry)
     if missing := {"sizes", "type", "encoding"} - header.keys():
         raise ScanError(f"the header of {entry} is incomplete: it has no {', '.join(sorted(missing))}")
@@ -67,8 +70,14 @@ def read(entry: Entry) -> Scan:
     dtype = np.dtype((">" if header.get("endian", "").lower() == "big" else "<") + code)
     data_file, start = _voxels_at(entry, header, start)
     start = _after_lines(data_file, start, header.get("lineskip", 0))
-    voxels = read_voxels(data_file, shape, dtype, encoding, start, header.get("byteskip", 0))
-    return Scan(voxels, affine, files=tuple(dict.fromkeys((entry.on_disk, data_file.on_disk))), warnings=warnings)
+    return OneVolume(
+        format=Format.NRRD.value,
+        shape=shape,
+        affine=affine,
+        load=partial(read_voxels, data_file, shape, dtype, encoding, start=start, skip=header.get("byteskip", 0)),
+        files=files_of(entry, data_file),
+        warnings=warnings,
+    )
 
 
 def voxel_file(entry: Entry) -> Entry:
@@ -101,7 +110,7 @@ def _after_lines(entry: Entry, start: int, count: int) -> int:
         return stream.tell()
 
 
-def _affine(header: dict[str, Any], axes: list[int], entry: Entry) -> tuple[np.ndarray, tuple[str, ...]]:
+def _affine(header: dict[str, Any], axes: list[int], entry: Entry) -> tuple[np.ndarray, tuple[Caveat, ...]]:
     sides = _SPACES.get(header.get("space", "").lower().removesuffix("-time").removesuffix("t"))
     if "spacedirections" in header:
         steps = np.array([header["spacedirections"][axis][:3] for axis in axes])

@@ -3,33 +3,47 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 from PIL import Image
 
+from runtime.caveats import Caveat
 from runtime.errors import ScanError
-from runtime.readers.entries import Entry
+from runtime.readers.entries import Entry, files_of
 from runtime.readers.guards import refusing, volume_shape
-from runtime.scan import Scan
+from runtime.readers.holding import OneVolume
 from runtime.scan.spaces import affine_from, unknown_orientation
+from runtime.support.endings import Format
 from runtime.support.memory import zeros
 
 
-def read(pictures: list[Entry], spacing: Sequence[float] | None, name: object) -> Scan:
+def open_stack(pictures: list[Entry], spacing: Sequence[float] | None, name: object) -> OneVolume:
     steps = np.diag(_checked_spacing(spacing, name))
     slices = _numbered_run(pictures, name)
     first = _grey_values(slices[0])
-    voxels = zeros(volume_shape((*first.shape[::-1], len(slices)), name), first.dtype)
+    shape = volume_shape((*first.shape[::-1], len(slices)), name)
+    warnings = [unknown_orientation("LPS")]
+    if unused := len(pictures) - len(slices):
+        warnings.append(Caveat("set_aside", f"PNG files set aside, as not named like the slices: {unused}"))
+    return OneVolume(
+        format=Format.PNG.value,
+        shape=shape,
+        affine=affine_from(steps),
+        load=partial(_stacked, slices, first),
+        files=files_of(*slices),
+        warnings=tuple(warnings),
+    )
+
+
+def _stacked(slices: list[Entry], first: np.ndarray) -> np.ndarray:
+    voxels = zeros((len(slices), *first.shape), first.dtype)
     for z, entry in enumerate(slices):
         plane = _grey_values(entry) if z else first
         if (plane.shape, plane.dtype) != (first.shape, first.dtype):
             raise ScanError(f"{entry} differs from {slices[0].path.name} in size or bit depth")
         voxels[z] = plane
-    warnings = [unknown_orientation("LPS")]
-    if len(slices) < len(pictures):
-        warnings.append(f"PNG files set aside, as not named like the slices: {len(pictures) - len(slices)}")
-    files = tuple(dict.fromkeys(entry.on_disk for entry in slices))
-    return Scan(voxels, affine_from(steps), files=files, warnings=tuple(warnings))
+    return voxels
 
 
 def _checked_spacing(spacing: Sequence[float] | None, name: object) -> np.ndarray:
