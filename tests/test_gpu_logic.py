@@ -193,7 +193,7 @@ def test_torch_replays_one_captured_graph_for_each_shape(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, fake)
     monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
     replayer = torch_backend._Replayer(lambda x: calls.append((x, graph(x))) or calls[-1][1], cpu)
-    lanes = [torch_backend._PinnedLane(replayer, cpu, 6 * 64**2, 4 * 64**2) for _ in range(2)]
+    lanes = [torch_backend._PinnedLane(replayer, cpu) for _ in range(2)]
     mask = segment_scan(SCAN, model.spec, Backend("torch", "cpu", "fp32", lanes)).mask
     np.testing.assert_array_equal(mask, expected_mask(model))
     assert captured == [(1, 1, 6, 40, 32), (1, 1, 5, 40, 32)]

@@ -7,8 +7,8 @@ import os
 import re
 
 from runtime.backends.base import Backend, blamed_on
+from runtime.backends.network import Network
 from runtime.errors import BackendError
-from runtime.model.file import Model
 from runtime.support.threads import check_threads
 
 logger = logging.getLogger(__name__)
@@ -26,7 +26,12 @@ NAMES = tuple(dict.fromkeys(name for name, _ in CANDIDATES))
 
 
 def open_backend(
-    model: Model, backend: str = "auto", device: str = "auto", threads: int | None = None, *, precision: str = "auto"
+    network: Network,
+    backend: str = "auto",
+    device: str = "auto",
+    threads: int | None = None,
+    *,
+    precision: str = "auto",
 ) -> Backend:
     """The first candidate that fits the request and works. What the caller names is never swapped for another."""
     if backend not in ("auto", *NAMES):
@@ -43,19 +48,19 @@ def open_backend(
     reasons = []
     for name, on in candidates:
         try:
-            return _open(model, name, index if on == "cuda" else None, threads, full_precision=precision == "fp32")
+            return _open(network, name, index if on == "cuda" else None, threads, full_precision=precision == "fp32")
         except BackendError as error:
             logger.info("%s on %s is not usable", name, on)
             reasons.append(f"{name} on {on}: {error}")
     raise BackendError("; ".join(reasons))
 
 
-def _open(model: Model, name: str, gpu: int | None, threads: int | None, *, full_precision: bool) -> Backend:
+def _open(network: Network, name: str, gpu: int | None, threads: int | None, *, full_precision: bool) -> Backend:
     if gpu is not None and not has_nvidia_driver():
         raise BackendError("no NVIDIA driver is installed")
     with blamed_on(name):
         backend: Backend = importlib.import_module(f"{__name__}.{name}").open_backend(
-            model, gpu, threads, full_precision
+            network, gpu, threads, full_precision
         )
     return backend
 

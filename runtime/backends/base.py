@@ -8,12 +8,12 @@ from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
+from runtime.backends.network import Network, Shape, as_batch, reference_error
 from runtime.caveats import Caveat
 from runtime.errors import BackendError, SegmentationError
-from runtime.model.file import HALF_TOLERANCE, Model, relative_error
+from runtime.model.file import HALF_TOLERANCE
 
-Shape = tuple[int, ...]
-Network = Callable[[np.ndarray], np.ndarray]
+Compute = Callable[[np.ndarray], np.ndarray]
 MAX_PLANE = 512
 MAX_TENSOR_ELEMENTS = 2**31 - 1
 CPU_MEMORY_BYTES = 8 * 2**30
@@ -26,7 +26,7 @@ class Lane(ABC):
 
     @abstractmethod
     def input(self, shape: Shape) -> np.ndarray:
-        """The C-contiguous float32 [depth, height, width] buffer to fill."""
+        """The C-contiguous float32 buffer to fill: [channels, depth, height, width], or the last three for one."""
 
     @abstractmethod
     def start(self) -> None:
@@ -34,7 +34,7 @@ class Lane(ABC):
 
     @abstractmethod
     def wait(self) -> np.ndarray:
-        """The float32 logits [classes, kept slices, height, width], valid until the next `input`."""
+        """The graph's float32 output [channels, slices, height, width], valid until the next `input`."""
 
     def run(self, slab: np.ndarray) -> np.ndarray:
         self.input(slab.shape)[...] = slab
@@ -43,10 +43,10 @@ class Lane(ABC):
 
 
 class BlockingLane(Lane):
-    """A lane over a function from [1, 1, depth, height, width] to [1, classes, kept slices, height, width]."""
+    """A lane over a function from [1, channels, depth, height, width] to [1, channels, slices, height, width]."""
 
-    def __init__(self, network: Network) -> None:
-        self._network = network
+    def __init__(self, compute: Compute) -> None:
+        self._compute = compute
         self._slab = np.empty(0, np.float32)
 
     def input(self, shape: Shape) -> np.ndarray:
@@ -58,14 +58,14 @@ class BlockingLane(Lane):
         """The work is done in `wait`."""
 
     def wait(self) -> np.ndarray:
-        return np.ascontiguousarray(self._network(self._slab[None, None])[0])
+        return np.ascontiguousarray(self._compute(self._slab.reshape(as_batch(self._slab.shape)))[0])
 
 
 class BackgroundLane(BlockingLane):
     """The same, computed on a worker thread."""
 
-    def __init__(self, network: Network, worker: Executor) -> None:
-        super().__init__(network)
+    def __init__(self, compute: Compute, worker: Executor) -> None:
+        super().__init__(compute)
         self._worker = worker
 
     def start(self) -> None:
@@ -99,22 +99,22 @@ class Backend:
         self._resources.close()
         self.lanes.clear()
 
-    def verified(self, model: Model) -> "Backend":
+    def verified(self, network: Network) -> "Backend":
         """Itself, if every lane reproduces the model's stored reference. Otherwise it closes and raises."""
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
-            probe, expected = model.reference()
-            error = max(relative_error(lane.run(probe), expected) for lane in self.lanes)
+            probe, expected = network.reference()
+            error = max(reference_error(lane.run(probe), expected) for lane in self.lanes)
             if error > 2 * HALF_TOLERANCE:  # Its sums may be in FP16 too, unlike the export's.
                 raise BackendError(f"its output is {error:.1%} off the model's reference, so it is refused")
             on_failure.pop_all()
         return self
 
 
-def largest_plane(model: Model, memory_bytes: int, bytes_per_element: int) -> int:
+def largest_plane(network: Network, memory_bytes: int, bytes_per_element: int) -> int:
     """The side of the largest square plane that fits in this memory, in steps that keep cache keys stable."""
     elements = min(MAX_TENSOR_ELEMENTS, memory_bytes / (LIVE_TENSORS * bytes_per_element))
-    side = math.isqrt(int(elements / model.elements_per_pixel)) // 64 * 64
+    side = math.isqrt(int(elements / network.elements_per_pixel)) // 64 * 64
     if not side:
         raise BackendError(f"{memory_bytes >> 20} MiB of free memory is too little for this model")
     return min(side, MAX_PLANE)

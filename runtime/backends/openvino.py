@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from llvmlite.binding import get_host_cpu_features
 
-from runtime.backends.base import CPU_MEMORY_BYTES, Backend, Lane, Shape, largest_plane
+from runtime.backends.base import CPU_MEMORY_BYTES, Backend, Lane, largest_plane
 from runtime.backends.cache import CacheEntry
+from runtime.backends.network import Network, Shape, as_batch
 from runtime.errors import BackendError
-from runtime.model.file import Model
 from runtime.support.optional import import_without
 
 logger = logging.getLogger(__name__)
@@ -38,8 +38,8 @@ class _Request(Lane):
 
     def input(self, shape: Shape) -> np.ndarray:
         tensor = self._request.get_input_tensor()
-        tensor.shape = (1, 1, *shape)
-        return tensor.data[0, 0]
+        tensor.shape = as_batch(shape)
+        return tensor.data.reshape(shape)
 
     def start(self) -> None:
         self._request.start_async()
@@ -49,12 +49,12 @@ class _Request(Lane):
         return self._request.get_output_tensor().data[0]
 
 
-def open_backend(model: Model, gpu: None, threads: int | None, full_precision: bool = False) -> Backend:
+def open_backend(network: Network, gpu: None, threads: int | None, full_precision: bool = False) -> Backend:
     openvino = import_openvino()
     core = openvino.Core()
     features = core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
     bf16 = not full_precision and "BF16" in features
-    ranges = model.int8 if model.int8 and not full_precision and has_exact_int8() else {}
+    ranges = network.int8 if network.int8 and not full_precision and has_exact_int8() else {}
     config = {
         "INFERENCE_PRECISION_HINT": "bf16" if bf16 else "f32",
         "INFERENCE_NUM_THREADS": threads or 0,
@@ -62,17 +62,17 @@ def open_backend(model: Model, gpu: None, threads: int | None, full_precision: b
         "ENABLE_CPU_PINNING": False,
     }
     processor = core.get_property("CPU", "FULL_DEVICE_NAME")
-    entry = CacheEntry("openvino", model.sha256, openvino.get_version(), processor, features, bf16, ranges)
+    entry = CacheEntry("openvino", network.sha256, openvino.get_version(), processor, features, bf16, ranges)
     if blob := entry.read():
         compiled = core.import_model(blob, "CPU", config)
     else:
         logger.info("compiling the model for this CPU, once")
         from runtime.backends.quantise import quantise
 
-        graph = quantise(model.graph("fp32"), ranges) if ranges else model.graph("fp32")
+        graph = quantise(network.graph("fp32"), ranges) if ranges else network.graph("fp32")
         compiled = core.compile_model(core.read_model(graph.SerializeToString()), "CPU", config)
         entry.write(compiled.export_model().getvalue())
     # With one thread, the next slab is not prepared while this one computes.
     lanes = [_Request(compiled) for _ in range(1 if threads == 1 else 2)]
     precision = "int8" if ranges else "bf16" if bf16 else "fp32"
-    return Backend("openvino", "cpu", precision, lanes, largest_plane(model, CPU_MEMORY_BYTES, 4))
+    return Backend("openvino", "cpu", precision, lanes, largest_plane(network, CPU_MEMORY_BYTES, 4))

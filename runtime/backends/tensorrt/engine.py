@@ -8,13 +8,11 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
+from runtime.backends.network import Network, input_shapes
 from runtime.errors import BackendError
-from runtime.model.file import INPUT, Model
 from runtime.support.optional import require
 
 logger = logging.getLogger(__name__)
-# A body's usual width, for which the engine of a model that resamples is tuned.
-USUAL_VIEW_MM = 384
 
 
 def import_tensorrt() -> ModuleType:
@@ -61,32 +59,21 @@ def log_of(library: ModuleType) -> Log:
     return Log(library)
 
 
-def profile_shapes(model: Model, max_plane: int) -> list[tuple[int, ...]]:
-    """The smallest, usual and largest input of the one profile that serves every scan."""
-    spec, plan = model.spec, model.spec.slabs
-    usual = spec.plane_size or (round(USUAL_VIEW_MM / spec.spacing[0]) if spec.spacing[0] else max_plane)
-    usual = min(usual + -usual % plan.plane_multiple, max_plane)
-    largest = max(usual, *model.reference()[0].shape[1:]) if spec.plane_size else max_plane
-    shortest = 2 * plan.margin + 1 if plan.any_depth else plan.depth
-    sizes = ((shortest, plan.plane_multiple), (plan.depth, usual), (plan.depth, largest))
-    return [(1, 1, depth, side, side) for depth, side in sizes]
-
-
-def build_engine(library: ModuleType, model: Model, max_plane: int, for_this_gpu: bool) -> bytes:
+def build_engine(library: ModuleType, network: Network, max_plane: int, for_this_gpu: bool) -> bytes:
     """A strongly typed engine, which takes its FP16 from the graph. TensorRT-RTX needs no GPU unless `for_this_gpu`."""
     logger.info("Building the TensorRT engine for this model. Later runs skip this.")
-    log = log_of(library)
+    log, graph = log_of(library), network.graph("fp16")
     with log.listening():
         builder = log.check(library.Builder(log.receiver), "start")
         # TensorRT 10 needs the flag. Later versions are always strongly typed, and may drop it.
         flag = getattr(library.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
-        network = builder.create_network(0 if flag is None else 1 << int(flag))
-        parser = library.OnnxParser(network, log.receiver)
-        log.check(parser.parse(model.graph("fp16").SerializeToString()), "read the graph")
+        definition = builder.create_network(0 if flag is None else 1 << int(flag))
+        parser = library.OnnxParser(definition, log.receiver)
+        log.check(parser.parse(graph.SerializeToString()), "read the graph")
         profile, config = builder.create_optimization_profile(), builder.create_builder_config()
-        profile.set_shape(INPUT, *profile_shapes(model, max_plane))
+        profile.set_shape(graph.graph.input[0].name, *input_shapes(network, graph, max_plane))
         config.add_optimization_profile(profile)
         if for_this_gpu and library.__name__ == "tensorrt_rtx":
             config.num_compute_capabilities = 1
             log.check(config.set_compute_capability(library.ComputeCapability.CURRENT, 0), "target this GPU")
-        return bytes(log.check(builder.build_serialized_network(network, config), "build the engine"))
+        return bytes(log.check(builder.build_serialized_network(definition, config), "build the engine"))
