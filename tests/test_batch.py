@@ -64,9 +64,7 @@ def batch(model):
 def reads(monkeypatch):
     """The names of the scans that were read."""
     names, read = [], worker.read_found
-    monkeypatch.setattr(
-        worker, "read_found", lambda found, threads: names.append(found.path.name) or read(found, threads)
-    )
+    monkeypatch.setattr(worker, "read_found", lambda found, *more: names.append(found.path.name) or read(found, *more))
     return names
 
 
@@ -153,10 +151,10 @@ def test_a_killed_batch_resumes(scans, batch, model, out, reads):
 def test_a_scan_that_kills_the_process_holds_up_no_other(scans, batch, out, monkeypatch):
     read = worker.read_found
 
-    def read_or_stop(found, threads):
+    def read_or_stop(found, *more):
         if found.path.name == "0.nii":
             raise KeyboardInterrupt
-        return read(found, threads)
+        return read(found, *more)
 
     monkeypatch.setattr(worker, "read_found", read_or_stop)
     monkeypatch.setattr("runtime.batch.local.SCANS_AT_ONCE", 1)
@@ -177,8 +175,8 @@ def test_the_next_scan_is_read_meanwhile_and_no_more(scans, batch, out, monkeypa
     read, segment = worker.read_found, Segmenter.segment
     in_memory, counts, two_are_read = weakref.WeakSet(), [], threading.Event()
 
-    def counting_read(found, threads):
-        in_memory.add(scan := read(found, threads))
+    def counting_read(found, *more):
+        in_memory.add(scan := read(found, *more))
         counts.append(len(in_memory))
         if len(counts) >= 2:
             two_are_read.set()

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from runtime.batch.find.found import Found
-from runtime.batch.find.read import read_found
+from runtime.batch.find.read import OpenZips, read_found
 from runtime.errors import SegmentationError
 from runtime.model.file import Model
 from runtime.segmenter import Segmenter
@@ -48,7 +48,7 @@ class Worker:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self.cancel = threading.Event()
+        self.cancel, self._zips = threading.Event(), OpenZips()
 
     def start(self) -> None:
         s = self._settings
@@ -59,7 +59,7 @@ class Worker:
     def process(self, job: Job) -> Outcome:
         """Never raises: one scan must not end the batch, and a cluster would log the error with its paths."""
         try:
-            scan = read_found(job.found, self._settings.threads)
+            scan = read_found(job.found, self._settings.threads, self._zips)
             drafts = {kind.replace("-", "_"): path for kind, path in job.drafts.items()}
             check_outputs(scan, drafts)
             result = self.segmenter.segment(scan, cancel=self.cancel)

@@ -12,6 +12,7 @@ from runtime.batch.find.found import Found
 from runtime.errors import ScanError
 from runtime.readers.dicom.assemble import assemble
 from runtime.readers.dicom.catalogue import Catalogue, series_identity
+from runtime.readers.dicom.describe import describe
 from runtime.readers.dicom.frames import PHASE_TAGS, frames_of
 from runtime.readers.dicom.instances import from_file
 from runtime.readers.dicom.stacks import grouped
@@ -97,7 +98,12 @@ def _volumes(entries: list[Entry]) -> list[Found]:
         with refusing(found.path):
             catalogue = _catalogue(entries, found.path)
             volumes = [
-                replace(found, series=volume.key, skipped="a scout" if volume.is_scout else None)
+                replace(
+                    found,
+                    series=volume.key,
+                    skipped="a scout" if volume.is_scout else None,
+                    info=describe(volume, catalogue.problem_of(volume, ())),
+                )
                 for volume in catalogue.volumes()
             ]
     except ScanError as error:

@@ -2,16 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from runtime.batch.find.found import Found
 from runtime.errors import ScanError
-from runtime.readers.entries import Entry, Member, walk, zip_entries
+from runtime.readers.description import VolumeInfo
+from runtime.readers.entries import Archive, Entry, Member, walk
 from runtime.readers.formats import identify, is_image_of_pair
 from runtime.readers.guards import quietly, refusing
-from runtime.readers.paths import VOLUME_READERS, volume_reader
+from runtime.readers.options import Options
+from runtime.readers.paths import VOLUME_READERS, open_entry, volume_reader
 from runtime.support.endings import Format
 
 
@@ -47,7 +49,7 @@ def _scans_among(entries: list[Entry], ignore: Callable[[Path], bool]) -> Iterat
             continue
         by_kind[kind].append(entry)
         if entry in voxel_files:
-            yield Found(entry.path, (entry.path, voxel_files[entry].path))
+            yield Found(entry.path, (entry.path, voxel_files[entry].path), info=_info(entry))
         elif kind is Format.ZIP:
             yield from [Found(entry.path)] if isinstance(entry, Member) else _scans_in_zip(entry.path, ignore)
 
@@ -71,10 +73,16 @@ def _voxel_file(entry: Entry, kind: Format) -> Entry:
     return entry
 
 
+def _info(entry: Entry) -> VolumeInfo | None:
+    with suppress(ScanError), refusing(entry), ExitStack() as opened:
+        return open_entry(entry, Options(), opened).describe()[0]
+    return None
+
+
 def _scans_in_zip(path: Path, ignore: Callable[[Path], bool]) -> list[Found]:
     try:
-        with refusing(path), zip_entries(path) as members:
-            found = [replace(scan, archive=path) for scan in _scans_among(members, ignore)]
+        with refusing(path), Archive(Entry(path)) as archive:
+            found = [replace(scan, archive=path) for scan in _scans_among(archive.entries, ignore)]
     except ScanError as error:
         return [Found(path, problem=str(error))]
     return found or [Found(path, skipped=f"{path} holds no scan")]

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from runtime.readers.description import VolumeInfo
+
 
 @dataclass(frozen=True, repr=False)
 class Found:
@@ -10,6 +12,7 @@ class Found:
 
     `series` is a DICOM volume's key, and `identity` a longer digest for series whose keys clash. `others` are
     named like its slices, but are not DICOM. `problem` says why it cannot be read; `skipped`, why it is no scan.
+    `info` is what its headers say, if they can be read.
     """
 
     path: Path
@@ -20,6 +23,7 @@ class Found:
     others: tuple[Path, ...] = ()
     problem: str | None = None
     skipped: str | None = None
+    info: VolumeInfo | None = None
 
     @property
     def on_disk(self) -> tuple[Path, ...]:
