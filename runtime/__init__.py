@@ -8,6 +8,7 @@ from runtime.errors import (
     BackendError,
     CancelledError,
     ImplausibleError,
+    ModalityError,
     ModelError,
     OutputError,
     ScanError,
@@ -15,7 +16,7 @@ from runtime.errors import (
 )
 
 if TYPE_CHECKING:
-    from runtime.readers import read_scan
+    from runtime.readers import VolumeInfo, list_volumes, read_scan
     from runtime.result import Result
     from runtime.scan import Scan
     from runtime.segmenter import Segmenter
@@ -26,6 +27,7 @@ __all__ = [
     "CancelledError",
     "Caveat",
     "ImplausibleError",
+    "ModalityError",
     "ModelError",
     "OutputError",
     "Result",
@@ -35,11 +37,15 @@ __all__ = [
     "Segmenter",
     "SliceMask",
     "Stream",
+    "VolumeInfo",
+    "list_volumes",
     "read_scan",
 ]
 # Imported on first use, so that the command can start reading, or be interrupted, before NumPy and Numba load.
 _HOMES = {
+    "list_volumes": "readers",
     "read_scan": "readers",
+    "VolumeInfo": "readers",
     "Result": "result",
     "Scan": "scan",
     "Segmenter": "segmenter",

@@ -21,6 +21,12 @@ class ScanError(SegmentationError):
     code, exit_status = "scan", 3
 
 
+class ModalityError(ScanError):
+    """The scan is of another modality than the model is for."""
+
+    code = "modality"
+
+
 class ModelError(SegmentationError):
     """The model is missing, damaged or invalid."""
 

@@ -30,11 +30,12 @@ class Organ:
 
 
 class Origin(NamedTuple):
-    """A model that made part of a mask, and the precision that it ran in."""
+    """A model that made part of a mask, the precision that it ran in, and how thick a layer it was unsure of."""
 
     spec: ModelSpec
     sha256: str
     precision: str
+    shell_mm: float | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -1,28 +1,25 @@
 """The object that applications embed."""
 
-import ctypes
 import operator
-import os
-import threading
-import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from runtime.backends import open_backend
 from runtime.backends.base import Backend
-from runtime.errors import ScanError, SegmentationError
+from runtime.errors import ModalityError, ModelError, ScanError, SegmentationError
 from runtime.model.file import Model
 from runtime.model.spec import CleanUp
-from runtime.pipeline.kernels.components import find_components
+from runtime.pipeline.channels import aligned, channel_sources
+from runtime.pipeline.finish import refuse_implausible
+from runtime.pipeline.merge import choose_labels, merge, place_labels
 from runtime.pipeline.run import segment_scan
 from runtime.pipeline.schedule import Flag, Progress, Timings
 from runtime.pipeline.suitability import check_suitable
+from runtime.pipeline.turns import Turns
 from runtime.readers import read_scan
 from runtime.result import Result
+from runtime.scan import Scan
 from runtime.stream import Stream
 from runtime.support.files import PathLike
 
@@ -30,66 +27,88 @@ SliceRange = slice | range | tuple[int | None, int | None]
 
 
 class Segmenter:
-    """A model on a backend, ready when the constructor returns.
+    """One or more models on a backend, ready when the constructor returns.
 
-    `model` is a shipped model's name or a `.slabseg` file. A `backend` or `device` that you name runs or
-    raises. Threads may share one Segmenter: they read their scans at once, and take turns on the network.
+    A model is a shipped one's name or a `.slabseg` file. A `backend` or `device` that you name runs or raises.
+    Threads may share one Segmenter: they read their scans at once, and take turns on the network.
+    `labels` gives each label's value in the masks.
     """
 
     def __init__(
         self,
-        model: PathLike | Model,
+        model: PathLike | Model | Sequence[PathLike | Model],
         *,
         backend: str = "auto",
         device: str = "auto",
         threads: int | None = None,
         precision: str = "auto",
     ) -> None:
-        self.model = model if isinstance(model, Model) else Model.load(model)
-        self._backend = open_backend(self.model, backend, device, threads, precision=precision)
-        self.backend, self.device = self._backend.name, self._backend.device
-        self._threads, self._precision, self._turn = threads, precision, threading.RLock()
-        self._busy = self._closed = self._inherited = False
-        _alive.add(self)
-        find_components(np.zeros((1, 1, 1), np.uint8))  # Starts Numba now, so that the first scan need not.
+        self.models = load_models(model)
+        self.model = self.models[0]
+        self._places = place_labels([model.spec for model in self.models])
+        self.labels = {
+            names[label]: value + offset
+            for model, (offset, names) in zip(self.models, self._places, strict=True)
+            for label, value in zip(model.spec.labels, model.spec.values, strict=True)
+        }
+        self._threads = threads
+        self._turns = Turns(self.models, backend=backend, device=device, threads=threads, precision=precision)
+        self.backend, self.device = self._turns.backends[0].name, self._turns.backends[0].device
 
     def segment(
         self,
         source: Any,
         *,
+        labels: Iterable[str] | None = None,
         slices: SliceRange | None = None,
         probabilities: bool = False,
         clean_up: bool = True,
         skip_empty: bool = True,
+        accept_implausible: bool = False,
         progress: Progress | None = None,
         cancel: Flag | None = None,
     ) -> Result:
-        """Segment anything that `read_scan` takes.
+        """Segment anything that `read_scan` takes or, for a model with several channels, a dict or list of such.
 
-        `slices` limits the work to `scan.voxels[start:stop]`. `progress` is called with the share done
+        `labels` limits the work to the models that hold them, and `slices` to `scan.voxels[start:stop]`.
+        Without `clean_up` the mask is the network's own, for every slice. `progress` is called with the share done
         after each slab. Once `cancel.is_set()`, the job raises `CancelledError` before its next slab.
-        Without `clean_up` the mask is the network's own, for every slice.
+        A mask that is unlike a model's right ones raises `ImplausibleError`, or is returned marked if you accept it.
         """
-        timings = Timings()
-        with timings.stage("total"):
+        timings, chosen = Timings(), choose_labels(self._places, labels)
+        with timings.stage("total"), _refusing_without_memory():
             with timings.stage("read"):
-                scan = read_scan(source, threads=self._threads)
-                check_suitable(scan, self.model.spec)
-            wanted = _checked_range(slices, len(scan.voxels))
-            with self._take_turn() as backend:
-                segmentation = segment_scan(
-                    scan,
-                    self.model.spec if clean_up else replace(self.model.spec, clean_up=CleanUp()),
-                    backend,
-                    model_sha256=self.model.sha256,
-                    slices=wanted,
-                    probabilities=probabilities,
-                    skip_empty=skip_empty and clean_up,
-                    timings=timings,
-                    progress=progress,
-                    cancel=cancel,
-                )
-        return Result.of(segmentation)
+                scans = self._read(source, [self.models[number] for number in chosen])
+            wanted, parts = _checked_range(slices, len(scans[0].voxels)), []
+            with self._turns.take(cancel) as backends:
+                for done, (number, names) in enumerate(chosen.items()):
+                    model = self.models[number]
+                    part = segment_scan(
+                        scans[0],
+                        model.spec if clean_up else replace(model.spec, clean_up=CleanUp()),
+                        backends[number],
+                        others=scans[1:],
+                        labels=names,
+                        model_sha256=model.sha256,
+                        slices=wanted,
+                        probabilities=probabilities,
+                        skip_empty=skip_empty and clean_up,
+                        timings=timings,
+                        progress=_as_part(progress, done=done, count=len(chosen)),
+                        cancel=cancel,
+                    )
+                    parts.append((self._places[number], part))
+            result = Result.of(merge(parts))
+        return result if accept_implausible else refuse_implausible(result)
+
+    def labels_for(self, scan: Scan) -> list[str]:
+        """The labels of all models but those for another modality. A scan with other faults is refused."""
+        labels: list[str] = []
+        for model, place in zip(self.models, self._places, strict=True):
+            with suppress(ModalityError):
+                check_suitable(scan, model.spec)
+                labels += place.names.values()
+        return labels
 
     def stream(self, *, slice_mm: float | None = None, starts_at_end: bool = False, hold: int = 64) -> Stream:
         """Segment a series while its slices arrive.
@@ -98,15 +117,13 @@ class Segmenter:
         `starts_at_end`, the first slice pushed is promised to be an end of the series. Up to `hold`
         slices may wait for late ones.
         """
-        return Stream(self.model, self._take_turn, slice_mm, starts_at_end, hold)
+        if len(self.models) > 1:
+            raise ModelError("a stream runs one model")
+        return Stream(self.model, self._turn_on_the_only_backend, slice_mm, starts_at_end, hold)
 
     def close(self) -> None:
-        """Wait for the running job, then release the backend's memory and threads."""
-        with self._turn:
-            self._refuse_reentry()
-            if not self._closed and not self._inherited:
-                self._backend.close()
-            self._closed = True
+        """Wait for the running job, then release the backends' memory and threads."""
+        self._turns.close()
 
     def __enter__(self) -> "Segmenter":
         return self
@@ -115,41 +132,42 @@ class Segmenter:
         self.close()
 
     @contextmanager
-    def _take_turn(self) -> Iterator[Backend]:
-        with self._turn:
-            if self._closed:
-                raise SegmentationError("this Segmenter is closed")
-            self._refuse_reentry()
-            if self._inherited:
-                # PyTorch's thread pool, unlike the others, cannot be started again in a forked child.
-                threads = 1 if self.backend == "torch" else self._threads
-                self._backend, self._inherited = (
-                    open_backend(self.model, self.backend, self.device, threads, precision=self._precision),
-                    False,
-                )
-            self._busy = True
-            try:
-                yield self._backend
-            finally:
-                self._busy = False
+    def _turn_on_the_only_backend(self) -> Iterator[Backend]:
+        with self._turns.take() as (backend,):
+            yield backend
 
-    def _refuse_reentry(self) -> None:
-        if self._busy:
-            raise SegmentationError("a progress callback cannot use the Segmenter that is calling it")
+    def _read(self, source: Any, models: Sequence[Model]) -> list[Scan]:
+        spec = models[0].spec
+        scans = [read_scan(channel, threads=self._threads) for channel in channel_sources(source, spec)]
+        for model in models:
+            for channel, scan in enumerate(scans):
+                check_suitable(scan, model.spec, channel)
+        return aligned(scans, spec)
 
 
-_alive: weakref.WeakSet[Segmenter] = weakref.WeakSet()
+def load_models(sources: PathLike | Model | Sequence[PathLike | Model]) -> tuple[Model, ...]:
+    """A model that is named twice runs once."""
+    listed: Sequence[Any] = sources if isinstance(sources, list | tuple) else [sources]
+    loaded = [source if isinstance(source, Model) else Model.load(source) for source in listed]
+    models = tuple({model.sha256: model for model in loaded}.values())
+    if not models:
+        raise ModelError("no model was named")
+    channels = {model.spec.channel_names for model in models}
+    if len(channels) > 1 and max(map(len, channels)) > 1:
+        raise ModelError("these models take different channels, so they cannot share one read")
+    return models
 
 
-def _disown_backends() -> None:
-    """A fork copies no threads. A backend would wait for its own for ever, even to be freed, so it never is."""
-    for segmenter in _alive:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(segmenter._backend))
-        segmenter._turn, segmenter._busy, segmenter._inherited = threading.RLock(), False, True
+def _as_part(progress: Progress | None, *, done: int, count: int) -> Progress | None:
+    return None if progress is None else lambda share: progress((done + share) / count)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown_backends)
+@contextmanager
+def _refusing_without_memory() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise SegmentationError("there is not enough memory to segment this scan") from error
 
 
 def _checked_range(slices: SliceRange | None, count: int) -> range:

@@ -14,7 +14,7 @@ from runtime import Scan
 from runtime.model.spec import CleanUp, Normalisation, Slabs
 from runtime.pipeline.clean_up import clean_up
 from runtime.pipeline.kernels.clahe import equalise_and_standardise
-from runtime.pipeline.kernels.components import find_components
+from runtime.pipeline.kernels.components import ComponentFinder
 from runtime.pipeline.stitch import Stitcher
 from runtime.pipeline.view import ModelView
 from tests.phantoms import ORIENTATIONS, THRESHOLD_SPEC, phantom, restored_scan, threshold_result
@@ -93,7 +93,7 @@ def test_stitching_interpolates_logits_as_scipy(seed, shape, spacing, classes, k
     grid = ModelView(noise(seed, shape), spec).grid
     logits = np.random.default_rng(seed).standard_normal((classes, *grid.shape), np.float32)
     mask, probabilities = np.zeros(shape, np.uint8), np.zeros((classes, *shape), np.float32)
-    stitcher = Stitcher(grid, spec, mask, range(shape[0]), probabilities)
+    stitcher = Stitcher(grid, spec, mask, slices=range(shape[0]), probabilities=probabilities)
     for first in range(0, grid.z.size, keep):
         stitcher.add(range(grid.z.size)[first : first + keep], logits[:, first : first + keep].copy())
 
@@ -116,7 +116,7 @@ def test_components_equal_scipy(seed, shape, density, labels):
         for number, box in enumerate(ndimage.find_objects(numbered), start=1):
             corners = [[part.start for part in box], [part.stop - 1 for part in box]]
             expected.append((value, np.sum(numbered == number), *corners))
-    found = find_components(mask)
+    found = ComponentFinder(mask).finish()
     assert sorted(zip(found.label, found.size, found.low.tolist(), found.high.tolist(), strict=True)) == sorted(
         expected
     )

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from runtime.errors import CancelledError
 from runtime.support import software
 from runtime.support.command import run_command
 
@@ -25,6 +26,8 @@ def console() -> None:
     engine_log.addHandler(logging.StreamHandler())
     status = main()
     _drop_unprintable_output()
+    if status == CancelledError.exit_status:
+        os._exit(status)  # Python would wait for a scan that is still being read.
     gc.freeze()
     sys.exit(status)
 

@@ -17,7 +17,7 @@ class _Notice(event.Listener):
 
     def on_start(self, _: event.Event) -> None:
         if not self.said:
-            say("Compiling kernels for this machine and this type of voxel. Later runs skip this.")
+            say("Compiling kernels for this machine and this type of voxel. Later runs skip this.", to_stderr=True)
         self.said = True
 
     def on_end(self, _: event.Event) -> None:

@@ -12,8 +12,8 @@ def add_command(commands: Commands) -> None:
     commands.add_parser("demo", help="segment the packaged head into the current folder").set_defaults(action=_demo)
 
 
-def _demo(_: argparse.Namespace) -> int | None:
+def _demo(_: argparse.Namespace) -> None:
     say("Segmenting the Colin27 T1 head (Holmes et al. 1998)")
     add_options(parser := argparse.ArgumentParser())
     outputs = ["-o", "demo-mask.nii.gz", "--preview", "demo-preview.png"]
-    return segment(parser.parse_args([str(SAMPLE), "--model", "brain", *outputs]))
+    segment(parser.parse_args([str(SAMPLE), "--model", "brain", *outputs]))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from runtime.errors import ModelError
+from runtime.model.limits import Limits
 
 
 def _require(condition: object, message: str) -> None:
@@ -97,6 +98,7 @@ class ModelSpec:
     threshold: float = 0.5
     clean_up: CleanUp = CleanUp()
     timing_only: bool = False
+    limits: Limits | None = None
 
     def __post_init__(self) -> None:
         _require(all(isinstance(text, str) for text in (self.name, self.modality, *self.labels)), "names must be text")
@@ -108,6 +110,19 @@ class ModelSpec:
         _require(not (self.slabs.context_mm and self.spacing[2]), "context_mm needs the scan's own slice spacing")
         _require(self.plane_size is None or (_whole(self.plane_size) and self.plane_size), "invalid plane_size")
         _require(0 < self.threshold < 1, f"the threshold must be between 0 and 1, not {self.threshold}")
+        _require(not self.limits or len(self.limits.labels) == len(self.labels), "the limits must cover each label")
+
+    @property
+    def values(self) -> tuple[int, ...]:
+        return tuple(range(1, len(self.labels) + 1))
+
+    @property
+    def channel_names(self) -> tuple[str, ...]:
+        return (self.modality,)
+
+    @property
+    def channel_modalities(self) -> tuple[str, ...]:
+        return (self.modality,)
 
     @property
     def logit_threshold(self) -> float:
@@ -122,5 +137,6 @@ class ModelSpec:
             "normalisation": Normalisation(**fields["normalisation"]),
             "slabs": Slabs(**fields["slabs"]),
             "clean_up": CleanUp(**fields.get("clean_up", {})),
+            "limits": Limits.from_json(fields["limits"]) if fields.get("limits") else None,
         }
         return cls(**(fields | nested))

@@ -1,23 +1,32 @@
 """Remove stray components from a mask, and measure what stays."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from runtime.errors import SegmentationError
 from runtime.model.spec import ModelSpec
-from runtime.pipeline.kernels.components import Components, erase_components, find_components
+from runtime.pipeline.kernels.components import ComponentFinder, Components
 from runtime.segmentation import Organ
 
 FIRST_SLICE, LAST_SLICE = 0, 3
 
 
-def clean_up(mask: np.ndarray, spec: ModelSpec, voxel_ml: float, slices: range | None = None) -> tuple[Organ, ...]:
-    """Clean `mask` in place. `slices` are those that were segmented, where that was not all of them."""
+def clean_up(
+    mask: np.ndarray,
+    spec: ModelSpec,
+    voxel_ml: float,
+    slices: range | None = None,
+    *,
+    components: ComponentFinder | None = None,
+    labels: Collection[str] | None = None,
+) -> tuple[Organ, ...]:
+    """Clean `mask` in place, leaving only `labels` if they are given. `slices` are those that were segmented."""
     rule, slices = spec.clean_up, slices or range(len(mask))
     part = mask[slices.start : slices.stop]
-    found = find_components(part)
+    components = components or ComponentFinder(part)
+    found = components.finish()
     faces = _faces_touched(found, part.shape)
     keep = (found.size >= rule.min_voxels) & (found.size * voxel_ml >= rule.min_ml)
     if rule.keep_largest:
@@ -28,18 +37,19 @@ def clean_up(mask: np.ndarray, spec: ModelSpec, voxel_ml: float, slices: range |
             keep &= ~members | largest | (faces & faces[largest].any(axis=0)).any(axis=1)
     # The size of a piece that runs on into slices that were not segmented is unknown.
     keep |= (faces[:, FIRST_SLICE] & (slices.start > 0)) | (faces[:, LAST_SLICE] & (slices.stop < len(mask)))
-    erase_components(part, found, ~keep)
     unmeasured = [
         Organ(value=value, name=name, model=spec.name, voxels=0, components=0, cut_off=False, box=None)
-        for value, name in enumerate(spec.labels, start=1)
+        for value, name in zip(spec.values, spec.labels, strict=True)
+        if labels is None or name in labels
     ]
+    components.erase(~keep | ~np.isin(found.label, [organ.value for organ in unmeasured]))
     return tuple(_measured(organ, found, faces, keep=keep, first_slice=slices.start) for organ in unmeasured)
 
 
 def remeasure(mask: np.ndarray, organs: Sequence[Organ], slices: range) -> tuple[Organ, ...]:
     """The same labels in a mask that has changed since they were measured."""
     part = mask[slices.start : slices.stop]
-    found = find_components(part)
+    found = ComponentFinder(part).finish()
     if unknown := set(found.label.tolist()) - {organ.value for organ in organs}:
         raise SegmentationError(f"the mask holds the value {min(unknown)}, which is none of its labels")
     faces, keep = _faces_touched(found, part.shape), np.ones(len(found.size), bool)

@@ -16,6 +16,8 @@ from runtime.scan.axes import nearest_axes, reorient
 
 # Spacings this close count as equal, so that a header's rounding causes no blur.
 SPACING_TOLERANCE = 1e-3
+# A few coarse voxels must not become hours of work: past this many, a grid has at most so many for each of the scan's.
+FREE_VOXELS, MAX_REFINEMENT = 2**25, 500
 
 
 class Taps(NamedTuple):
@@ -90,4 +92,7 @@ def fit_grid(scan: Scan, spec: ModelSpec) -> Grid:
     grid = Grid(*axes)
     if math.prod(grid.shape) > MAX_VOXELS:
         raise ScanError(f"at this model's spacing the scan has over {MAX_VOXELS:,} voxels")
+    if math.prod(grid.shape) > max(FREE_VOXELS, MAX_REFINEMENT * scan.voxels.size):
+        size = " x ".join(f"{mm:.3g}" for mm in scan.spacing)
+        raise ScanError(f"the scan's voxels of {size} mm are far too coarse for this model: check their units")
     return grid

@@ -1,15 +1,15 @@
 """One scan, from voxels in memory to a cleaned result."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from runtime.backends.base import Backend
-from runtime.caveats import Caveat
 from runtime.model.spec import ModelSpec
-from runtime.pipeline.clean_up import clean_up
+from runtime.pipeline.finish import finish
 from runtime.pipeline.schedule import Flag, Progress, Timings, run_network
 from runtime.pipeline.stitch import Stitcher
 from runtime.pipeline.view import ModelView
-from runtime.pipeline.warnings import mask_warnings
 from runtime.scan import Scan
 from runtime.segmentation import Origin, Segmentation
 from runtime.support.memory import zeros
@@ -20,6 +20,8 @@ def segment_scan(
     spec: ModelSpec,
     backend: Backend,
     *,
+    others: Sequence[Scan] = (),
+    labels: Sequence[str] | None = None,
     model_sha256: str = "",
     slices: range | None = None,
     probabilities: bool = False,
@@ -28,6 +30,7 @@ def segment_scan(
     progress: Progress | None = None,
     cancel: Flag | None = None,
 ) -> Segmentation:
+    """`others` are the further channels, stored like `scan`. Given `labels`, the result holds no others."""
     shape = scan.voxels.shape
     slices, timings = slices or range(shape[0]), Timings() if timings is None else timings
     mask = zeros(shape, np.uint8)
@@ -39,37 +42,15 @@ def segment_scan(
     skip_slices = skip_empty and spec.clean_up.keep_largest
     stitcher = Stitcher(view.grid, spec, mask, slices=slices, probabilities=maps)
     run_network(view, backend, stitcher, timings=timings, progress=progress, cancel=cancel, skip_slices=skip_slices)
-    origin = Origin(spec, model_sha256, backend.precision)
-    return finish(scan, mask, origin=origin, backend=backend, timings=timings, slices=slices, probabilities=maps)
-
-
-def finish(
-    scan: Scan,
-    mask: np.ndarray,
-    *,
-    origin: Origin,
-    backend: Backend,
-    timings: Timings,
-    slices: range,
-    probabilities: np.ndarray | None = None,
-) -> Segmentation:
-    """Clean the raw mask, and note what its reader should know."""
-    with timings.stage("clean_up"):
-        organs = clean_up(mask, origin.spec, scan.voxel_ml, slices)
-    result = Segmentation(
-        scan=scan,
-        mask=mask,
-        organs=organs,
-        slices=slices,
-        probabilities=probabilities,
-        models=(origin,),
-        backend=backend.name,
-        device=backend.device,
+    origin = Origin(spec, model_sha256, backend.precision, stitcher.shell.thickness_mm)
+    return finish(
+        scan,
+        mask,
+        origin=origin,
+        backend=backend,
         timings=timings,
-        warnings=[*scan.warnings, *backend.warnings],
+        slices=slices,
+        probabilities=maps,
+        components=stitcher.components,
+        labels=labels,
     )
-    if origin.spec.timing_only:
-        message = "this model has random weights and is for timing only: its mask means nothing"
-        result.warnings.append(Caveat("random_weights", message))
-    result.warnings.extend(mask_warnings(result))
-    return result

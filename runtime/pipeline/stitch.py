@@ -4,29 +4,44 @@ import numpy as np
 
 from runtime.errors import BackendError
 from runtime.model.spec import ModelSpec
-from runtime.pipeline.grid import Grid, Taps
-from runtime.pipeline.kernels.paint import find_rows, paint, readers_of
+from runtime.pipeline.grid import Axis, Grid, Taps
+from runtime.pipeline.kernels.components import ComponentFinder
+from runtime.pipeline.kernels.paint import Surveyed, paint, paint_unscaled, readers_of
 from runtime.pipeline.kernels.resample import resample
+from runtime.pipeline.kernels.survey import EDGES_IN_X, EDGES_IN_Y, UNSURE, survey
+from runtime.pipeline.plausibility import Shell
 
 
 class Stitcher:
-    """Writes `mask`, and `probabilities[label - 1]` if given, for the `slices` along the scan's first axis."""
+    """Writes `mask`, and `probabilities[label - 1]` if given, for the `slices` along the scan's first axis.
+
+    On the way it adds to the `shell`, and feeds `components` where it can, so that little is left for the end.
+    """
 
     def __init__(
-        self, grid: Grid, spec: ModelSpec, mask: np.ndarray, slices: range, probabilities: np.ndarray | None = None
+        self,
+        grid: Grid,
+        spec: ModelSpec,
+        mask: np.ndarray,
+        *,
+        slices: range,
+        probabilities: np.ndarray | None = None,
+        shell: Shell | None = None,
     ) -> None:
-        self._threshold = np.float32(spec.logit_threshold)
+        self._grid, self._threshold = grid, np.float32(spec.logit_threshold)
         part = slice(slices.start, slices.stop)
-        self._mask = grid.oriented(mask[part])
+        self._mask = mask[part]
         self._probabilities = [] if probabilities is None else [grid.oriented(p[part]) for p in probabilities]
-        self._taps = []
-        for axis in grid:
-            flipped = slice(len(mask) - slices.stop, len(mask) - slices.start)
-            rows = slice(None) if axis.stored else flipped if axis.flipped else part
-            self._taps.append(Taps(*(table[rows] for table in axis.to_scan())))
+        self._taps = [_taps_to(axis, slices) for axis in grid]
         self._readers = readers_of(self._taps[2].cell, grid.x.size)
+        is_axial = [axis.stored for axis in grid] == [0, 1, 2]
+        copies = all(axis.step == 1 and taps.cell.shape[1] == 1 for axis, taps in zip(grid, self._taps, strict=True))
+        self._is_unscaled = is_axial and copies and len(spec.labels) == 1
         self._previous: np.ndarray | None = None
+        self._final_slices = 0
         self.occupied: set[int] = set()  # The model's slices in which a logit passed the threshold.
+        self.shell = shell or Shell()
+        self.components = ComponentFinder(self._mask, backwards=grid.z.stored == 0 and grid.z.flipped)
 
     @property
     def wanted(self) -> range:
@@ -36,28 +51,62 @@ class Stitcher:
 
     def add(self, kept: range, logits: np.ndarray) -> None:
         """Take logits [classes, z, y, x] whose first slices are `kept`. Slabs come in rising order."""
+        held, logits = self._with_previous_slice(kept, logits)
+        slab = self._survey(logits, held=held, kept=kept)
         index, weight = self._taps[0]
+        # The scan's slices whose last contribution has now arrived.
         done = np.flatnonzero(np.isin(index[:, -1], kept, kind="table"))
-        first = kept.start
-        if index.shape[1] > 1:
-            # Scan slices that lie between two slabs need the last slice of the one before.
-            if self._previous is not None:
-                logits, first = np.concatenate([self._previous, logits], axis=1), first - 1
-            self._previous = logits[:, kept[-1] - first, None].copy()
-        found = np.zeros(logits.shape[1:3], np.bool_)
-        if not find_rows(logits, self._threshold, found):
-            raise BackendError("the network returned NaN or infinity, so no mask was made")
-        self.occupied.update((first + kept.step * np.flatnonzero(found.any(axis=1))).tolist())
         if not done.size:
             return
-        taps = [Taps((index[done] - first) // kept.step, weight[done]), *self._taps[1:]]
+        taps = (Taps((index[done] - held.start) // kept.step, weight[done]), *self._taps[1:])
         targets = slice(done[0], done[-1] + 1, kept.step)
-        paint(logits, found, self._threshold, *taps[0], *taps[1], *taps[2], self._readers, self._mask[targets])
+        if self._is_unscaled:
+            self._paint_unscaled(slab, sources=taps[0].cell[:, 0], targets=done)
+        else:
+            paint(slab, taps, self._readers, self._grid.oriented(self._mask)[targets])
         if self._probabilities:
             _write_probabilities(logits, taps, [volume[targets] for volume in self._probabilities])
+        if self._grid.z.stored == 0 and kept.step == 1 and done[0] == self._final_slices:
+            self._final_slices += len(done)
+            self.components.advance(self._final_slices)
+
+    def _with_previous_slice(self, kept: range, logits: np.ndarray) -> tuple[range, np.ndarray]:
+        """Scan slices that lie between two slabs need the last slice of the one before."""
+        if self._taps[0].cell.shape[1] == 1:
+            return kept, logits
+        previous, self._previous = self._previous, logits[:, len(kept) - 1, None].copy()
+        if previous is None:
+            return kept, logits
+        return range(kept.start - 1, kept.stop), np.concatenate([previous, logits], axis=1)
+
+    def _survey(self, logits: np.ndarray, *, held: range, kept: range) -> Surveyed:
+        found, counts = np.zeros(logits.shape[1:3], np.bool_), np.zeros((logits.shape[1], 3), np.int64)
+        if not survey(logits, self._threshold, found, counts):
+            raise BackendError("the network returned NaN or infinity, so no mask was made")
+        self.occupied.update(z for z, rows in zip(held, found, strict=False) if rows.any())
+        new = counts[len(held) - len(kept) : len(held)].sum(axis=0).tolist()
+        _, y, x = self._grid
+        self.shell.unsure_mm2 += new[UNSURE] * y.mm * x.mm
+        self.shell.outline_mm += new[EDGES_IN_X] * y.mm + new[EDGES_IN_Y] * x.mm
+        return Surveyed(logits, found, self._threshold)
+
+    def _paint_unscaled(self, slab: Surveyed, *, sources: np.ndarray, targets: np.ndarray) -> None:
+        z, y, x = self._grid
+        planes = np.column_stack([sources, len(self._mask) - 1 - targets if z.flipped else targets])
+        rows = self._taps[1].cell[:: -1 if y.flipped else 1, 0].copy()
+        paint_unscaled(slab, planes, rows, int(self._taps[2].cell[0, 0]), x.flipped, self._mask)
 
 
-def _write_probabilities(logits: np.ndarray, taps: list[Taps], volumes: list[np.ndarray]) -> None:
+def _taps_to(axis: Axis, slices: range) -> Taps:
+    """For each voxel of the oriented scan along this axis, or just for the `slices` if they lie along it."""
+    taps = axis.to_scan()
+    if axis.stored:
+        return taps
+    start = axis.scan_size - slices.stop if axis.flipped else slices.start
+    return Taps(*(table[start : start + len(slices)] for table in taps))
+
+
+def _write_probabilities(logits: np.ndarray, taps: tuple[Taps, ...], volumes: list[np.ndarray]) -> None:
     """A softmax in which the background's logit is zero: for one class, the sigmoid."""
     values = np.empty((len(volumes), *volumes[0].shape), np.float32)
     for source, target in zip(logits, values, strict=True):

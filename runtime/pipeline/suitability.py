@@ -2,39 +2,55 @@
 
 import numpy as np
 
-from runtime.errors import ScanError
+from runtime.errors import ModalityError, ScanError
 from runtime.model.spec import ModelSpec
-from runtime.pipeline.view import sample_voxels
+from runtime.pipeline.window import sample_voxels
 from runtime.scan import Scan
 
 # What a picture's grey levels or percentages end at, and no CT window does.
 DISPLAY_MAXIMA = (100, 254, 255, 256)
 
 
-def check_suitable(scan: Scan, spec: ModelSpec) -> None:
-    if spec.modality not in ("CT", "MR"):
+def check_suitable(scan: Scan, spec: ModelSpec, channel: int = 0) -> None:
+    modality = spec.channel_modalities[channel]
+    if modality not in ("CT", "MR"):
         return
-    if scan.modality not in (None, "OT", spec.modality):
-        raise ScanError(f"the {spec.name} model is for {spec.modality}, but this scan is {scan.modality}")
+    if scan.modality not in (None, "OT", modality):
+        raise ModalityError(f"the {spec.name} model is for {modality}, but this scan is {scan.modality}")
+    if modality == "CT" and scan.units not in (None, "HU"):
+        raise ScanError(f"the {spec.name} model needs Hounsfield units, but this scan's are {scan.units}")
     values = sample_voxels(scan.voxels)
     if not values.size:
         raise ScanError("the scan holds no finite values")
-    if spec.modality == "CT" and not _could_be_hounsfield(values):
-        raise ScanError(
-            f"the {spec.name} model needs a CT in Hounsfield units, but this scan's values run from {values.min():g}"
-            f" to {values.max():g} with no air or fat below zero: it is an MRI, or a CT that was rescaled or offset"
-        )
-    if spec.modality == "MR" and scan.modality != "MR" and _share(values, -1100, -900) > 0.1:
-        raise ScanError(f"the {spec.name} model is for MR, but this scan has air at -1000, like a CT")
+    if modality == "CT" and (cause := _why_not_hounsfield(values)):
+        raise ScanError(f"the {spec.name} model needs a CT in Hounsfield units, but {cause}")
+    if modality == "MR" and scan.modality != "MR" and _looks_like_ct(values):
+        raise ModalityError(f"the {spec.name} model is for MR, but this scan has air at -1000, like a CT")
 
 
-def _could_be_hounsfield(values: np.ndarray) -> bool:
-    if _share(values, -1100, -20) > 0.005:
-        return True
-    # A soft-tissue window may start above fat. Air and bone then pile up at its two ends.
+def _why_not_hounsfield(values: np.ndarray) -> str | None:
+    # Soft tissue and fat make a narrow peak. Bone, which shares these values when they are right, makes none.
+    if _share(values, 850, 1150) > max(0.03, 2 * _share(values, 450, 750)) and _share(values, -900, -100) < 0.02:
+        return "this scan's soft tissue lies near +1000: its rescale intercept was not applied, or it is no CT"
+    if _share(values, -np.inf, -1500) > 0.05 and _share(values, -150, 150) < 0.5 * _share(values, -700, -400):
+        return "this scan's soft tissue lies near -1000: its rescale intercept was applied twice"
+    if _share(values, -1100, -20) > 0.005 or _is_soft_tissue_window(values):
+        return None
+    return (
+        f"this scan's values run from {values.min():g} to {values.max():g} with no air or fat below zero:"
+        " it is an MRI, or a CT that was rescaled or offset"
+    )
+
+
+def _is_soft_tissue_window(values: np.ndarray) -> bool:
+    """Such a window may start above fat. Air and bone then pile up at its two ends."""
     low, high = values.min(), values.max()
     is_window = -20 < low <= 40 and 50 <= high <= 500 and high not in DISPLAY_MAXIMA
     return bool(is_window and _share(values, low, low) > 0.25 and _share(values, high, high) > 0.002)
+
+
+def _looks_like_ct(values: np.ndarray) -> bool:
+    return _share(values, -1100, -900) > 0.1
 
 
 def _share(values: np.ndarray, low: float, high: float) -> float:

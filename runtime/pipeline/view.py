@@ -1,18 +1,14 @@
 """The one preprocessing, for the runtime and for training: orient, resample, normalise."""
 
-import math
-
 import numpy as np
 
-from runtime.errors import ScanError
-from runtime.model.spec import ModelSpec, Normalisation
+from runtime.model.spec import ModelSpec
 from runtime.pipeline.crop import crop_to_patient
 from runtime.pipeline.grid import fit_grid
 from runtime.pipeline.kernels.clahe import equalise_and_standardise
 from runtime.pipeline.kernels.resample import resample
+from runtime.pipeline.window import find_window, sample_voxels  # noqa: F401
 from runtime.scan import Scan
-
-SAMPLE_VOXELS = 200_000
 
 
 class ModelView:
@@ -22,7 +18,7 @@ class ModelView:
         self.scan, self.spec = scan, spec
         whole = fit_grid(scan, spec)
         self.grid = crop_to_patient(whole, scan, spec) if skip_air else whole
-        self.window = find_window(self.grid.oriented(scan.voxels), spec.normalisation)
+        self.window = find_window(self.grid.oriented(scan.voxels), spec.normalisation, is_mr=spec.modality == "MR")
         self._plane_taps = [axis.from_scan(range(axis.size)) for axis in self.grid[1:]]
 
     def fill(self, out: np.ndarray, slices: range) -> None:
@@ -43,23 +39,3 @@ class ModelView:
         volume = np.empty(self.grid.shape, np.float32)
         self.fill(volume, range(self.grid.z.size))
         return volume
-
-
-def sample_voxels(volume: np.ndarray) -> np.ndarray:
-    """The finite values on a coarse lattice through a volume."""
-    step = math.ceil((volume.size / SAMPLE_VOXELS) ** (1 / 3))
-    sample = volume[::step, ::step, ::step].astype(np.float32)
-    return sample[np.isfinite(sample)]
-
-
-def find_window(oriented: np.ndarray, normalisation: Normalisation) -> tuple[float, float]:
-    """The intensities that become 0 and 1."""
-    if normalisation.method != "percentile":
-        return normalisation.low, normalisation.high
-    sample = sample_voxels(oriented)
-    if not sample.size:
-        raise ScanError("the scan holds no finite values")
-    low = float(np.percentile(sample, normalisation.low))
-    # Taken over the brighter voxels alone, so that the amount of air in view does not move it.
-    bright = sample[sample > max(low, sample.mean())]
-    return low, float(np.percentile(bright, normalisation.high)) if bright.size else low + max(abs(low), 1)

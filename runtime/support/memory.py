@@ -18,4 +18,7 @@ def zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     size = math.prod(shape) * np.dtype(dtype).itemsize
     if size < _LARGE_BYTES:
         return np.zeros(shape, dtype)
-    return np.ndarray(shape, dtype, mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
+    try:
+        return np.ndarray(shape, dtype, mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
+    except OSError as error:
+        raise MemoryError(f"no room for {size >> 20:,} MiB") from error

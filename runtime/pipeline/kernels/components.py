@@ -1,152 +1,201 @@
-"""26-connected components of a label mask, found over runs of voxels instead of voxels."""
+"""26-connected components of a label mask, found over runs of voxels, slice by slice as the mask is made."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
 
 from runtime.pipeline.kernels import kernel
 
-START, STOP, LABEL = range(3)
+# A run is voxels of one label along a row. It joins the piece of a run that it touches, or starts a new one.
+START, STOP, PIECE = range(3)
+# Pieces that turn out to touch share a root. Bounds are (slice, y, x), with both ends included.
+PARENT, LABEL, SIZE, LOW, HIGH, PIECE_FIELDS = 0, 1, 2, 3, 6, 9
+ROWS, RUNS, PIECES = range(3)
 _BLOCK = 64
 
 
 class Components(NamedTuple):
-    """`runs[row_starts[r]:row_starts[r + 1]]` are the (start, stop, label) runs of row `r = z * height + y`.
+    """Component `c` has a `label`, a `size` in voxels, and a box from `low[c]` to `high[c]`, both in, as (z, y, x)."""
 
-    Run `i` belongs to component `owner[i]`. Component `c` has a `label`, a `size` in voxels, and a
-    bounding box from `low[c]` to `high[c]`, both included, in (z, y, x).
-    """
-
-    runs: np.ndarray
-    row_starts: np.ndarray
-    owner: np.ndarray
     label: np.ndarray
     size: np.ndarray
     low: np.ndarray
     high: np.ndarray
 
 
-def find_components(mask: np.ndarray) -> Components:
-    """`mask` is a C-contiguous uint8 volume. Voxels are joined only where their labels are equal."""
+class ComponentFinder:
+    """For a C-contiguous uint8 `mask` whose slices become final in order, or `backwards`."""
+
+    def __init__(self, mask: np.ndarray, backwards: bool = False) -> None:
+        self._mask, self._backwards = mask, backwards
+        depth, height, width = mask.shape
+        self._row_starts = np.zeros(depth * height + 1, np.int64)
+        self._runs = np.empty((4 * depth * height + width, 3), np.int32)
+        self._pieces = np.empty((4096 + width, PIECE_FIELDS), np.int64)
+        self._edges, self._counts = np.empty(width + 1, np.int32), np.zeros(3, np.int64)
+
+    def advance(self, slices: int) -> None:
+        """Take in the mask up to this many slices."""
+        rows, width = slices * self._mask.shape[1], self._mask.shape[2]
+        while self._counts[ROWS] < rows:
+            self._runs = _with_room(self._runs, self._counts[RUNS] + width)
+            self._pieces = _with_room(self._pieces, self._counts[PIECES] + width)
+            tables = self._row_starts, self._runs, self._pieces, self._edges, self._counts
+            _link_rows(self._mask, self._backwards, rows, *tables)
+
+    def finish(self) -> Components:
+        self.advance(len(self._mask))
+        pieces = self._pieces[: self._counts[PIECES]]
+        self._owner = np.empty(len(pieces), np.int64)
+        merged = pieces[: _merge_pieces(pieces, self._owner)]
+        low, high = merged[:, LOW:HIGH], merged[:, HIGH:]
+        if self._backwards:
+            low[:, 0], high[:, 0] = len(self._mask) - 1 - high[:, 0], len(self._mask) - 1 - low[:, 0]
+        return Components(merged[:, LABEL], merged[:, SIZE], low, high)
+
+    def erase(self, unwanted: np.ndarray) -> None:
+        """Zero these of the components that `finish` returned."""
+        if unwanted.any():
+            _erase(self._mask, self._backwards, self._row_starts, self._runs, unwanted[self._owner])
+
+
+def _with_room(table: np.ndarray, rows: int) -> np.ndarray:
+    if len(table) >= rows:
+        return table
+    larger = np.empty((3 * rows, table.shape[1]), table.dtype)
+    larger[: len(table)] = table
+    return larger
+
+
+@intrinsic
+def _changes(_: Any, address: Any) -> Any:
+    """Bit i says whether the byte at `address + i` differs from the one before. Numba cannot spell this otherwise."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        block = ir.VectorType(ir.IntType(8), _BLOCK).as_pointer()
+        starts = arguments[0], builder.sub(arguments[0], arguments[0].type(1))
+        here, before = (builder.load(builder.inttoptr(start, block), align=1) for start in starts)
+        return builder.bitcast(builder.icmp_unsigned("!=", here, before), ir.IntType(_BLOCK))
+
+    return types.int64(types.intp), generate
+
+
+@intrinsic
+def _lowest_bit(_: Any, bits: Any) -> Any:
+    return types.int64(types.int64), lambda _, builder, __, arguments: builder.cttz(arguments[0], ir.IntType(1)(1))
+
+
+@kernel
+def _link_rows(
+    mask: np.ndarray,
+    backwards: bool,
+    until: int,
+    row_starts: np.ndarray,
+    runs: np.ndarray,
+    pieces: np.ndarray,
+    edges: np.ndarray,
+    counts: np.ndarray,
+) -> None:
+    """Go on to row `until`, or stop where a table might overflow."""
     depth, height, width = mask.shape
-    row_starts = np.zeros(depth * height + 1, np.int64)
-    runs = _find_runs(mask.reshape(-1, width), row_starts, np.empty((depth * height + width, 3), np.int32))
-    owner = np.arange(len(runs))
-    count = _join_runs(runs, row_starts, height, owner)
-    (label, size), (low, high) = np.zeros((2, count), np.int64), np.zeros((2, count, 3), np.int64)
-    _measure(runs, row_starts, owner, height, label, size, low, high)
-    return Components(runs, row_starts, owner, label, size, low, high)
+    row, run_count, piece_count = counts[ROWS], counts[RUNS], counts[PIECES]
+    while row < until and run_count + width <= len(runs) and piece_count + width <= len(pieces):
+        step, y = row // height, row % height
+        z = depth - 1 - step if backwards else step
 
+        # Where the label changes along the row. Whole blocks are compared at once, the last one overlapping.
+        edges[0], edge_count, x = 0, 1, 1
+        address = np.intp(mask.ctypes.data) + (z * height + y) * width
+        while x < width and width > _BLOCK:
+            start = min(x, width - _BLOCK)
+            bits = _changes(address + start) & (-1 << (x - start))  # type: ignore[call-arg]
+            while bits:
+                edges[edge_count] = start + _lowest_bit(bits)  # type: ignore[call-arg]
+                edge_count, bits = edge_count + 1, bits & (bits - 1)
+            x += _BLOCK
+        while x < width:
+            edges[edge_count] = x
+            edge_count, x = edge_count + (mask[z, y, x] != mask[z, y, x - 1]), x + 1
+        edges[edge_count] = width
 
-def erase_components(mask: np.ndarray, components: Components, unwanted: np.ndarray) -> None:
-    _erase(mask.reshape(-1, mask.shape[2]), components.runs, components.row_starts, components.owner, unwanted)
-
-
-@kernel
-def _is_empty(values: np.ndarray) -> bool:
-    seen = np.uint8(0)
-    for i in range(len(values)):
-        seen = np.uint8(seen | values[i])
-    return bool(seen == 0)
-
-
-@kernel
-def _find_runs(rows: np.ndarray, row_starts: np.ndarray, runs: np.ndarray) -> np.ndarray:
-    count, width = rows.shape
-    for r in range(count):
-        total = row_starts[r]
-        if not _is_empty(rows[r]):
-            if total + width > len(runs):
-                runs = np.concatenate((runs, runs))
-            total = _append_runs(rows[r], runs, total)
-        row_starts[r + 1] = total
-    return runs[: row_starts[count]]
-
-
-@kernel
-def _append_runs(row: np.ndarray, runs: np.ndarray, total: int) -> int:
-    label = np.uint8(0)
-    for block in range(0, len(row), _BLOCK):
-        values = row[block : block + _BLOCK]
-        changes = np.uint8(0)
-        for x in range(len(values)):
-            changes = np.uint8(changes | (values[x] ^ label))
-        if changes == 0:
+        first_run = run_count
+        for edge in range(edge_count):
+            if mask[z, y, edges[edge]]:
+                runs[run_count, START], runs[run_count, STOP], runs[run_count, PIECE] = edges[edge], edges[edge + 1], -1
+                run_count += 1
+        row += 1
+        row_starts[row] = run_count
+        if run_count == first_run:
             continue
-        for x in range(len(values)):
-            if values[x] != label:
-                if label:
-                    runs[total - 1, STOP] = block + x
-                label = values[x]
-                if label:
-                    runs[total, START], runs[total, STOP], runs[total, LABEL] = block + x, len(row), label
-                    total += 1
-    return total
 
-
-@kernel
-def _join_runs(runs: np.ndarray, row_starts: np.ndarray, height: int, parent: np.ndarray) -> int:
-    """Each run starts as its own `parent`, and ends with its component's number there. Returns their count."""
-    for row in range(len(row_starts) - 1):
-        if row_starts[row] == row_starts[row + 1]:
-            continue
         for dz, dy in ((0, -1), (1, -1), (1, 0), (1, 1)):
-            other = row - dz * height + dy
-            if other < 0 or not 0 <= row % height + dy < height:
+            if step < dz or not 0 <= y + dy < height:
                 continue
+            other = (step - dz) * height + y + dy
             first, end = row_starts[other], row_starts[other + 1]
-            for run in range(row_starts[row], row_starts[row + 1]):
+            for run in range(first_run, run_count):
                 while first < end and runs[first, STOP] < runs[run, START]:
                     first += 1
                 for neighbour in range(first, end):
                     if runs[neighbour, START] > runs[run, STOP]:
                         break
-                    if runs[neighbour, LABEL] == runs[run, LABEL]:
-                        a, b = run, neighbour
-                        while parent[a] != a:
-                            parent[a] = parent[parent[a]]
-                            a = parent[a]
-                        while parent[b] != b:
-                            parent[b] = parent[parent[b]]
-                            b = parent[b]
-                        parent[max(a, b)] = min(a, b)
-    # A parent precedes its children, so one pass turns parents into component numbers.
+                    a, b = runs[run, PIECE], runs[neighbour, PIECE]
+                    if a == b or pieces[b, LABEL] != mask[z, y, runs[run, START]]:
+                        continue
+                    while pieces[b, PARENT] != b:
+                        pieces[b, PARENT] = pieces[pieces[b, PARENT], PARENT]
+                        b = pieces[b, PARENT]
+                    a = b if a < 0 else a
+                    while pieces[a, PARENT] != a:
+                        a = pieces[a, PARENT]
+                    pieces[max(a, b), PARENT] = runs[run, PIECE] = runs[neighbour, PIECE] = min(a, b)
+
+        for run in range(first_run, run_count):
+            piece, left, right = runs[run, PIECE], runs[run, START], runs[run, STOP] - 1
+            if piece < 0:
+                piece = runs[run, PIECE] = pieces[piece_count, PARENT] = piece_count
+                pieces[piece, LABEL], pieces[piece, SIZE], pieces[piece, LOW] = mask[z, y, left], 0, step
+                pieces[piece, LOW + 1] = pieces[piece, HIGH + 1] = y
+                pieces[piece, LOW + 2] = pieces[piece, HIGH + 2] = left
+                piece_count += 1
+            pieces[piece, SIZE] += right - left + 1
+            pieces[piece, HIGH] = step
+            pieces[piece, LOW + 1] = min(pieces[piece, LOW + 1], y)
+            pieces[piece, LOW + 2] = min(pieces[piece, LOW + 2], left)
+            pieces[piece, HIGH + 1] = max(pieces[piece, HIGH + 1], y)
+            pieces[piece, HIGH + 2] = max(pieces[piece, HIGH + 2], right)
+    counts[ROWS], counts[RUNS], counts[PIECES] = row, run_count, piece_count
+
+
+@kernel
+def _merge_pieces(pieces: np.ndarray, owner: np.ndarray) -> int:
+    """Sum pieces into components, which replace the first rows. A parent precedes its children, so one pass does."""
     count = 0
-    for run in range(len(runs)):
-        if parent[run] == run:
-            parent[run] = count
+    for piece in range(len(pieces)):
+        if pieces[piece, PARENT] == piece:
+            owner[piece] = count
+            for field in range(LABEL, PIECE_FIELDS):
+                pieces[count, field] = pieces[piece, field]
             count += 1
-        else:
-            parent[run] = parent[parent[run]]
+            continue
+        component = owner[piece] = owner[pieces[piece, PARENT]]
+        pieces[component, SIZE] += pieces[piece, SIZE]
+        for axis in range(3):
+            pieces[component, LOW + axis] = min(pieces[component, LOW + axis], pieces[piece, LOW + axis])
+            pieces[component, HIGH + axis] = max(pieces[component, HIGH + axis], pieces[piece, HIGH + axis])
     return count
 
 
 @kernel
-def _measure(
-    runs: np.ndarray,
-    row_starts: np.ndarray,
-    owner: np.ndarray,
-    height: int,
-    label: np.ndarray,
-    size: np.ndarray,
-    low: np.ndarray,
-    high: np.ndarray,
-) -> None:
-    for row in range(len(row_starts) - 1):
-        for run in range(row_starts[row], row_starts[row + 1]):
-            c, z, y = owner[run], row // height, row % height
-            first, last = runs[run, START], runs[run, STOP] - 1
-            if size[c] == 0:
-                label[c], low[c, 0], low[c, 1], low[c, 2] = runs[run, LABEL], z, y, first
-            size[c] += last - first + 1
-            low[c, 1], low[c, 2] = min(low[c, 1], y), min(low[c, 2], first)
-            high[c, 0], high[c, 1], high[c, 2] = z, max(high[c, 1], y), max(high[c, 2], last)
-
-
-@kernel
-def _erase(rows: np.ndarray, runs: np.ndarray, row_starts: np.ndarray, owner: np.ndarray, unwanted: np.ndarray) -> None:
-    for row in range(len(rows)):
-        for run in range(row_starts[row], row_starts[row + 1]):
-            if unwanted[owner[run]]:
-                for x in range(runs[run, START], runs[run, STOP]):
-                    rows[row, x] = 0
+def _erase(mask: np.ndarray, backwards: bool, row_starts: np.ndarray, runs: np.ndarray, unwanted: np.ndarray) -> None:
+    depth, height, _ = mask.shape
+    for step in range(depth):
+        z = depth - 1 - step if backwards else step
+        for y in range(height):
+            for run in range(row_starts[step * height + y], row_starts[step * height + y + 1]):
+                if unwanted[runs[run, PIECE]]:
+                    for x in range(runs[run, START], runs[run, STOP]):
+                        mask[z, y, x] = 0

@@ -1,29 +1,18 @@
 """From logits on the model's grid to labels on the scan's."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from runtime.pipeline.kernels import kernel
 
-_MAGNITUDE = 0x7FFFFFFF
-_INFINITY = 0x7F800000
 
+class Surveyed(NamedTuple):
+    """`logits[class, z, y, x]`, in whose rows `found[z, y]` some class passes the `threshold`."""
 
-@kernel
-def find_rows(logits: np.ndarray, threshold: np.float32, found: np.ndarray) -> bool:
-    """Mark in `found[z, y]` the rows where a class passes the threshold. False if a logit is not finite."""
-    classes, depth, height, width = logits.shape
-    bits = logits.view(np.int32)
-    largest = np.int32(0)
-    for label in range(classes):
-        for z in range(depth):
-            for y in range(height):
-                row, row_bits = logits[label, z, y], bits[label, z, y]
-                passes = False
-                for x in range(width):
-                    passes |= row[x] > threshold
-                    largest = max(largest, np.int32(row_bits[x] & _MAGNITUDE))
-                found[z, y] |= passes
-    return bool(largest < _INFINITY)
+    logits: np.ndarray
+    found: np.ndarray
+    threshold: np.float32
 
 
 def readers_of(index_x: np.ndarray, width: int) -> np.ndarray:
@@ -33,22 +22,14 @@ def readers_of(index_x: np.ndarray, width: int) -> np.ndarray:
 
 @kernel
 def paint(
-    logits: np.ndarray,
-    found: np.ndarray,
-    threshold: np.float32,
-    index_z: np.ndarray,
-    weight_z: np.ndarray,
-    index_y: np.ndarray,
-    weight_y: np.ndarray,
-    index_x: np.ndarray,
-    weight_x: np.ndarray,
-    readers: np.ndarray,
-    mask: np.ndarray,
+    slab: Surveyed, taps: tuple[tuple[np.ndarray, np.ndarray], ...], readers: np.ndarray, mask: np.ndarray
 ) -> None:
-    """Interpolate logits [classes, z, y, x] and write the best class over the threshold into the zeroed `mask`.
+    """Interpolate with the taps for z, y and x, and write the best class over the threshold into the zeroed `mask`.
 
-    Only the span of each row that can hold the organ is visited. `readers` are those of `index_x`.
+    Only the span of each row that can hold the organ is visited. `readers` are those of the taps for x.
     """
+    logits, found, threshold = slab
+    (index_z, weight_z), (index_y, weight_y), (index_x, weight_x) = taps
     classes, width = logits.shape[0], logits.shape[3]
     row = np.empty(width, np.float32)
     best = np.empty(mask.shape[2], np.float32)
@@ -82,3 +63,27 @@ def paint(
                     if value > best[x]:
                         best[x] = value
                         mask[z, y, x] = label + 1
+
+
+@kernel
+def paint_unscaled(
+    slab: Surveyed, planes: np.ndarray, rows: np.ndarray, first_x: int, mirrored: bool, mask: np.ndarray
+) -> None:
+    """For one class on the scan's own voxels. Each (z of the logits, z of the C-contiguous `mask`) is in `planes`.
+
+    Row y of the mask is row `rows[y]` of the logits from column `first_x` on, reversed if `mirrored`.
+    """
+    logits, found, threshold = slab
+    width = mask.shape[2]
+    for plane in range(len(planes)):
+        z = planes[plane, 0]
+        for y in range(len(rows)):
+            if not found[z, rows[y]]:
+                continue
+            source, target = logits[0, z, rows[y], first_x:], mask[planes[plane, 1], y]
+            if mirrored:
+                for x in range(width):
+                    target[x] = source[np.uint64(width - 1 - x)] > threshold
+            else:
+                for x in range(width):
+                    target[x] = source[x] > threshold

@@ -35,6 +35,13 @@ def resample(
 
 
 @kernel
+def _clip(stored: float, low: np.float32, high: np.float32) -> np.float32:
+    value = np.float32(stored)
+    value = value if value > low else low
+    return value if value < high else high
+
+
+@kernel
 def _resample(
     volume: np.ndarray,
     index_0: np.ndarray,
@@ -52,8 +59,19 @@ def _resample(
     low, high, zero, scale = window[0], window[1], window[2], window[3]
     width = stop - start
     row = np.empty(width, np.float32)
+    copies = direction != 0 and index_0.shape[1] == index_1.shape[1] == 1
     for i in range(out.shape[0]):
         for j in range(out.shape[1]):
+            target = out[i, j]
+            if copies:
+                source = volume[index_0[i, 0], index_1[j, 0], start:stop]
+                if direction > 0:
+                    for k in range(width):
+                        target[k] = (_clip(source[k], low, high) - zero) * scale
+                else:
+                    for k in range(width):
+                        target[k] = (_clip(source[np.uint64(width - 1 - k)], low, high) - zero) * scale
+                continue
             for k in range(width):
                 row[k] = 0
             for a in range(index_0.shape[1]):
@@ -63,10 +81,7 @@ def _resample(
                         continue
                     source = volume[index_0[i, a], index_1[j, b], start:stop]
                     for k in range(width):
-                        value = np.float32(source[k])
-                        value = value if value > low else low
-                        row[k] += weight * ((value if value < high else high) - zero)
-            target = out[i, j]
+                        row[k] += weight * (_clip(source[k], low, high) - zero)
             # The first two branches are the third one without a gather, so that they vectorise.
             if direction > 0:
                 for k in range(width):

@@ -1,0 +1,43 @@
+"""What a model's right masks look like, as its export measured them. A mask beyond these limits is refused."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from runtime.errors import ModelError
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelLimits:
+    """`mean_hu` is the least and greatest mean inside the label, for a CT. A spine is `usually_cut_off` by the view."""
+
+    max_ml: float
+    mean_hu: tuple[float, float] | None = None
+    usually_cut_off: bool = False
+
+    def __post_init__(self) -> None:
+        low, high = self.mean_hu or (0, 1)
+        if not (0 < self.max_ml < math.inf and -math.inf < low < high < math.inf):
+            raise ModelError("a label's limits must be a positive volume and a range of intensities")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """`shell_mm` bounds how thick the layer around the mask may be in which the network is unsure.
+
+    `removed_share` bounds the part of the network's mask that clean-up takes. `labels` follow the model's.
+    """
+
+    shell_mm: float
+    removed_share: float
+    labels: tuple[LabelLimits, ...]
+
+    def __post_init__(self) -> None:
+        if not (0 < self.shell_mm < math.inf and 0 < self.removed_share <= 1):
+            raise ModelError("a model's limits must be a positive thickness, and a share of up to 1")
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Limits":
+        """The inverse of `dataclasses.asdict`."""
+        labels = [label | {"mean_hu": label["mean_hu"] and tuple(label["mean_hu"])} for label in fields["labels"]]
+        return cls(**fields | {"labels": tuple(LabelLimits(**label) for label in labels)})
