@@ -35,7 +35,7 @@ class Stitcher:
         self._taps = [_taps_to(axis, slices) for axis in grid]
         self._readers = readers_of(self._taps[2].cell, grid.x.size)
         is_axial = [axis.stored for axis in grid] == [0, 1, 2]
-        copies = all(axis.step == 1 and taps.cell.shape[1] == 1 for axis, taps in zip(grid, self._taps, strict=True))
+        copies = all(taps.cell.shape[1] == 1 and (np.diff(taps.cell[:, 0]) == 1).all() for taps in self._taps)
         self._is_unscaled = is_axial and copies and len(spec.labels) == 1
         self._previous: np.ndarray | None = None
         self._final_slices = 0
