@@ -63,7 +63,7 @@ def test_any_value_in_the_manifest_gives_a_mask_or_an_error(data, value):
 
 def test_a_newer_format_says_so():
     with pytest.raises(ModelError, match="needs a newer slabseg"):
-        Model.from_bytes(edited(model_bytes(), format=2))
+        Model.from_bytes(edited(model_bytes(), format=3))
 
 
 def graph_with(change):

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from runtime.model.patch_graph import check_plain
 from runtime.model.spec import Slabs
 from runtime.model.weights import Assembly
 
@@ -17,7 +18,6 @@ OPERATORS = frozenset({
     "Mul", "Relu", "Slice", "Split", "Squeeze", "Tanh", "Transpose", "Unsqueeze",
 })  # fmt: skip
 MAX_WEIGHTS = 2**29
-_PLAIN_ATTRIBUTES = (onnx.AttributeProto.INT, onnx.AttributeProto.INTS, onnx.AttributeProto.FLOAT)
 
 
 def bind(
@@ -30,13 +30,7 @@ def bind(
     """Turn every input but the first, the slab, into a constant. Raises ValueError for a graph that is not ours."""
     model = onnx.load_model_from_string(serialised)
     graph = model.graph
-    if model.functions or model.training_info or graph.sparse_initializer:
-        raise ValueError("its graph holds more than plain operators")
-    if any(tensor.external_data or tensor.data_location for tensor in graph.initializer):
-        raise ValueError("its graph refers to data outside the file")
-    for node in graph.node:
-        if node.domain or node.op_type not in OPERATORS or any(a.type not in _PLAIN_ATTRIBUTES for a in node.attribute):
-            raise ValueError(f"its graph uses the operator {node.op_type!r} in a way that is not allowed")
+    check_plain(model, OPERATORS)
     if sum(math.prod(assemblies[weight.name].shape) for weight in graph.input[1:]) > MAX_WEIGHTS:
         raise ValueError(f"its graph has over {MAX_WEIGHTS:,} weights")
     onnx.checker.check_model(model, full_check=True)

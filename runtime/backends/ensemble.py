@@ -1,0 +1,41 @@
+"""A backend for an imported model, which may have a network for each of several parts and folds."""
+
+from collections.abc import Callable, Sequence
+
+from runtime.backends.base import Backend
+from runtime.backends.network import Network
+from runtime.model.imported import ImportedNetwork
+
+
+class Ensemble(Backend):
+    """Holds one part's networks at a time on a CPU, where memory is dearer than opening them again from the cache."""
+
+    def __init__(
+        self,
+        networks: Sequence[ImportedNetwork],
+        first: Backend,
+        open_another: Callable[[Network], Backend],
+        threads: int | None,
+    ) -> None:
+        super().__init__(first.name, first.device, first.precision, first.lanes, first.max_plane)
+        self.networks, self.threads, self.warnings = networks, threads, first.warnings
+        self._open_another, self._opened = open_another, {0: first}
+
+    def select(self, numbers: Sequence[int]) -> list[Backend]:
+        """A backend for each of these networks. Those given out before may be closed."""
+        if self.device == "cpu":
+            self._close_all_but(numbers)
+        for number in numbers:
+            if number not in self._opened:
+                self._opened[number] = self._open_another(self.networks[number])
+        return [self._opened[number] for number in numbers]
+
+    def close(self) -> None:
+        self._close_all_but(())
+        super().close()
+
+    def _close_all_but(self, numbers: Sequence[int]) -> None:
+        if 0 not in numbers:
+            self.lanes.clear()
+        for number in self._opened.keys() - set(numbers):
+            self._opened.pop(number).close()
