@@ -53,7 +53,7 @@ def test_changed_content_with_matching_checksums_gives_a_mask_or_an_error(seed, 
 @given(st.data(), st.sampled_from([None, -1, 0, 3, 1e300, float("nan"), "x", [], {}, True]))
 def test_any_value_in_the_manifest_gives_a_mask_or_an_error(data, value):
     spec = node = json.loads(zipfile.ZipFile(io.BytesIO(model_bytes())).read("manifest.json"))["spec"]
-    while isinstance(node, dict | list):
+    while node and isinstance(node, dict | list):
         parent, key = node, data.draw(st.sampled_from(list(node) if isinstance(node, dict) else range(len(node))))
         node = parent[key]
     parent[key] = value

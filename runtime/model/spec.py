@@ -4,17 +4,12 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from runtime.errors import ModelError
+from runtime.model.checks import is_spacing, require, whole
 from runtime.model.limits import Limits
+from runtime.model.patches import Patches
+from runtime.model.steps import with_tuples
 
-
-def _require(condition: object, message: str) -> None:
-    if not condition:
-        raise ModelError(message)
-
-
-def _whole(*values: object) -> bool:
-    return all(isinstance(value, int) and 0 <= value <= 4096 for value in values)
+MAX_CHANNELS = 16
 
 
 @dataclass(frozen=True)
@@ -23,16 +18,32 @@ class Normalisation:
 
     `window` clips to [low, high] and scales that to [0, 1]. `percentile` does the same between two
     percentiles of the scan. `clahe` applies the window, then equalises and standardises each slice.
+    An imported model has `steps` instead, in its `Patches`.
     """
 
-    method: Literal["window", "percentile", "clahe"]
+    method: Literal["window", "percentile", "clahe", "steps"]
     low: float
     high: float
 
     def __post_init__(self) -> None:
-        _require(self.method in ("window", "percentile", "clahe"), f"unknown normalisation {self.method!r}")
-        _require(-math.inf < self.low < self.high < math.inf, "the normalisation's low must be under its high")
-        _require(self.method != "percentile" or 0 <= self.low < self.high <= 100, "percentiles run from 0 to 100")
+        require(self.method in ("window", "percentile", "clahe", "steps"), f"unknown normalisation {self.method!r}")
+        require(-math.inf < self.low < self.high < math.inf, "the normalisation's low must be under its high")
+        require(self.method != "percentile" or 0 <= self.low < self.high <= 100, "percentiles run from 0 to 100")
+
+
+BY_STEPS = Normalisation("steps", 0, 1)
+
+
+@dataclass(frozen=True)
+class Channel:
+    """One of the scans that a model takes. Its `modality` is CT, MR, another DICOM code, or `any`."""
+
+    name: str
+    modality: str
+    normalisation: Normalisation = BY_STEPS
+
+    def __post_init__(self) -> None:
+        require(isinstance(self.name, str) and isinstance(self.modality, str), "names must be text")
 
 
 @dataclass(frozen=True)
@@ -51,13 +62,13 @@ class Slabs:
     halo: int = 112
 
     def __post_init__(self) -> None:
-        _require(_whole(self.depth, self.keep, self.plane_multiple, self.halo), "slab sizes are whole numbers to 4096")
-        _require(
+        require(whole(self.depth, self.keep, self.plane_multiple, self.halo), "slab sizes are whole numbers to 4096")
+        require(
             0 < self.keep <= self.depth and (self.depth - self.keep) % 2 == 0,
             f"a slab of {self.depth} slices has no inner {self.keep}",
         )
-        _require(self.plane_multiple and self.halo % self.plane_multiple == 0, "the halo must fit the plane multiple")
-        _require(self.context_mm is None or 0 < self.context_mm < 1000, "context_mm must be between 0 and 1000")
+        require(self.plane_multiple and self.halo % self.plane_multiple == 0, "the halo must fit the plane multiple")
+        require(self.context_mm is None or 0 < self.context_mm < 1000, "context_mm must be between 0 and 1000")
 
     @property
     def margin(self) -> int:
@@ -71,21 +82,28 @@ class Slabs:
 
 @dataclass(frozen=True)
 class CleanUp:
-    """Which 26-connected components of each label stay. Sizes are counted on the scan's grid."""
+    """Which 26-connected components of each label stay. Sizes are counted on the scan's grid.
+
+    First, each group of mask values in `largest_of` is taken as one, and keeps only its largest component.
+    """
 
     min_voxels: int = 0
     min_ml: float = 0.0
     keep_largest: bool = False
+    largest_of: tuple[tuple[int, ...], ...] = ()
 
     def __post_init__(self) -> None:
-        _require(self.min_voxels >= 0 and self.min_ml >= 0, "clean-up sizes cannot be negative")
+        require(self.min_voxels >= 0 and self.min_ml >= 0, "clean-up sizes cannot be negative")
+        require(len(self.largest_of) <= 256 and all(whole(*g) for g in self.largest_of), "invalid groups to clean up")
 
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """`labels[i]` names mask value i + 1. `spacing` is (x, y, z) in mm, with None for the scan's own.
+    """`labels[i]` names mask value `values[i]`. `spacing` is (x, y, z) in mm, with None for the scan's own.
 
-    `plane_size`, where set, resizes every slice to that many pixels a side instead.
+    `plane_size`, where set, resizes every slice to that many pixels a side instead. Where there are `channels`,
+    `modality` and `normalisation` are the first one's. An imported model has `patches`, which replace its spacing,
+    normalisation and slabs.
     """
 
     name: str
@@ -99,30 +117,64 @@ class ModelSpec:
     clean_up: CleanUp = CleanUp()
     timing_only: bool = False
     limits: Limits | None = None
+    channels: tuple[Channel, ...] = ()
+    label_values: tuple[int, ...] = ()
+    patches: Patches | None = None
 
     def __post_init__(self) -> None:
-        _require(all(isinstance(text, str) for text in (self.name, self.modality, *self.labels)), "names must be text")
-        _require(0 < len(set(self.labels)) == len(self.labels) < 256, "a model has 1 to 255 differently named labels")
-        _require(
-            len(self.spacing) == 3 and all(mm is None or 0 < mm < 1000 for mm in self.spacing),
-            f"the spacing must be three sizes in mm, not {self.spacing}",
+        require(all(isinstance(text, str) for text in (self.name, self.modality, *self.labels)), "names must be text")
+        require(0 < len(set(self.labels)) == len(self.labels) < 256, "a model has 1 to 255 differently named labels")
+        require(is_spacing(self.spacing), f"the spacing must be three sizes in mm, not {self.spacing}")
+        require(not (self.slabs.context_mm and self.spacing[2]), "context_mm needs the scan's own slice spacing")
+        require(self.plane_size is None or (whole(self.plane_size) and self.plane_size), "invalid plane_size")
+        require(0 < self.threshold < 1, f"the threshold must be between 0 and 1, not {self.threshold}")
+        require(not self.limits or len(self.limits.labels) == len(self.labels), "the limits must cover each label")
+        require(isinstance(self.timing_only, bool), "timing_only is true or false")
+        names, values = self.channel_names, self.values
+        require(len(set(names)) == len(names) <= MAX_CHANNELS, f"a model has up to {MAX_CHANNELS} distinct channels")
+        are_bytes = whole(*values) and all(0 < value < 256 for value in values)
+        require(are_bytes and len(set(values)) == len(values) == len(self.labels), "each label needs a value, 1 to 255")
+        if self.patches:
+            self.patches.check_against(values, channels=len(names))
+        else:
+            require(not self.label_values, "only an imported model chooses its labels' values")
+            require(all(c.normalisation != BY_STEPS for c in self.inputs), "only an imported model has steps")
+
+    @classmethod
+    def imported(
+        cls, name: str, labels: dict[int, str], channels: tuple[Channel, ...], patches: Patches, **others: Any
+    ) -> "ModelSpec":
+        """`labels` names each mask value but 0."""
+        require(channels, "a model needs a channel")
+        return cls(
+            name=name,
+            labels=tuple(labels[value] for value in sorted(labels)),
+            modality=channels[0].modality,
+            spacing=(None, None, None),
+            normalisation=BY_STEPS,
+            slabs=Slabs(depth=1, keep=1),
+            channels=channels,
+            label_values=tuple(sorted(labels)),
+            patches=patches,
+            **others,
         )
-        _require(not (self.slabs.context_mm and self.spacing[2]), "context_mm needs the scan's own slice spacing")
-        _require(self.plane_size is None or (_whole(self.plane_size) and self.plane_size), "invalid plane_size")
-        _require(0 < self.threshold < 1, f"the threshold must be between 0 and 1, not {self.threshold}")
-        _require(not self.limits or len(self.limits.labels) == len(self.labels), "the limits must cover each label")
 
     @property
     def values(self) -> tuple[int, ...]:
-        return tuple(range(1, len(self.labels) + 1))
+        return self.label_values or tuple(range(1, len(self.labels) + 1))
+
+    @property
+    def inputs(self) -> tuple[Channel, ...]:
+        """The channels, of which a model that lists none has one."""
+        return self.channels or (Channel(self.modality, self.modality, self.normalisation),)
 
     @property
     def channel_names(self) -> tuple[str, ...]:
-        return (self.modality,)
+        return tuple(channel.name for channel in self.inputs)
 
     @property
     def channel_modalities(self) -> tuple[str, ...]:
-        return (self.modality,)
+        return tuple(channel.modality for channel in self.inputs)
 
     @property
     def logit_threshold(self) -> float:
@@ -136,7 +188,13 @@ class ModelSpec:
             "spacing": tuple(fields["spacing"]),
             "normalisation": Normalisation(**fields["normalisation"]),
             "slabs": Slabs(**fields["slabs"]),
-            "clean_up": CleanUp(**fields.get("clean_up", {})),
+            "clean_up": CleanUp(**with_tuples(fields.get("clean_up", {}))),
             "limits": Limits.from_json(fields["limits"]) if fields.get("limits") else None,
+            "channels": tuple(
+                Channel(**channel | {"normalisation": Normalisation(**channel["normalisation"])})
+                for channel in fields.get("channels", ())
+            ),
+            "label_values": tuple(fields.get("label_values", ())),
+            "patches": Patches.from_json(fields["patches"]) if fields.get("patches") else None,
         }
         return cls(**(fields | nested))

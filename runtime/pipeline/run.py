@@ -37,7 +37,7 @@ def segment_scan(
     maps = zeros((len(spec.labels), *shape), np.float32) if probabilities else None
     skip_empty = skip_empty and not probabilities
     with timings.stage("preprocess"):
-        view = ModelView(scan, spec, skip_air=skip_empty)
+        view = ModelView(scan, spec, skip_air=skip_empty, others=others)
     # Skipping slices can miss thin, separate pieces, so it is only for models that would discard those.
     skip_slices = skip_empty and spec.clean_up.keep_largest
     stitcher = Stitcher(view.grid, spec, mask, slices=slices, probabilities=maps)

@@ -76,20 +76,21 @@ def _run_slabs(
 ) -> None:
     plan, (_, height, width) = view.spec.slabs, view.grid.shape
     tiles = list(product(plan_tiles(plan, height, backend.max_plane), plan_tiles(plan, width, backend.max_plane)))
+    channels = len(view.spec.inputs)
     idle = deque(backend.lanes)
     running: deque[tuple[Lane, int, tuple[Tile, ...]]] = deque()
     # Only a tiled slab passes through these; any other goes straight to and from the backend's buffers.
-    whole_input = np.empty((plan.depth, height, width) if len(tiles) > 1 else 0, np.float32)
+    whole_input = np.empty((channels, plan.depth, height, width) if len(tiles) > 1 else 0, np.float32)
     whole_logits = np.empty((len(view.spec.labels), plan.keep, height, width) if len(tiles) > 1 else 0, np.float32)
 
     def fill(lane: Lane, slab: Slab, tile: tuple[Tile, ...]) -> None:
         depth = len(slab.read)
         if len(tiles) == 1:
-            view.fill(lane.input((depth, height, width)), slab.read)
+            view.fill(lane.input((channels, depth, height, width)), slab.read)
             return
         if tile is tiles[0]:
-            view.fill(whole_input[:depth], slab.read)
-        part = whole_input[:depth, tile[0].read, tile[1].read]
+            view.fill(whole_input[:, :depth], slab.read)
+        part = whole_input[:, :depth, tile[0].read, tile[1].read]
         lane.input(part.shape)[...] = part
 
     def collect() -> None:

@@ -1,5 +1,7 @@
 """The one preprocessing, for the runtime and for training: orient, resample, normalise."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from runtime.model.spec import ModelSpec
@@ -12,20 +14,29 @@ from runtime.scan import Scan
 
 
 class ModelView:
-    """A scan as a model sees it. Voxels are computed on request; beyond the scan its edge repeats."""
+    """A scan as a model sees it. Voxels are computed on request; beyond the scan its edge repeats.
 
-    def __init__(self, scan: Scan, spec: ModelSpec, skip_air: bool = False) -> None:
+    `others` are the further channels, stored like the scan. `window` is the first channel's.
+    """
+
+    def __init__(self, scan: Scan, spec: ModelSpec, skip_air: bool = False, others: Sequence[Scan] = ()) -> None:
         self.scan, self.spec = scan, spec
         whole = fit_grid(scan, spec)
-        self.grid = crop_to_patient(whole, scan, spec) if skip_air else whole
-        self.window = find_window(self.grid.oriented(scan.voxels), spec.normalisation, is_mr=spec.modality == "MR")
+        self.grid = crop_to_patient(whole, scan, spec) if skip_air and not others else whole
+        self._voxels = [source.voxels for source in (scan, *others)]
+        self._windows = [
+            find_window(self.grid.oriented(voxels), channel.normalisation, is_mr=channel.modality == "MR")
+            for voxels, channel in zip(self._voxels, spec.inputs, strict=True)
+        ]
+        self.window = self._windows[0]
         self._plane_taps = [axis.from_scan(range(axis.size)) for axis in self.grid[1:]]
 
     def fill(self, out: np.ndarray, slices: range) -> None:
-        """Write these slices of the model's grid into the float32 `out[len(slices), height, width]`."""
-        self.resample(self.scan.voxels, out, slices, self.window)
-        if self.spec.normalisation.method == "clahe":
-            equalise_and_standardise(out)
+        """Write these slices of the model's grid into the float32 `out[channel, slice, y, x]`, or one channel's."""
+        for number, target in enumerate(out if out.ndim == 4 else out[None]):
+            self.resample(self._voxels[number], target, slices, self._windows[number])
+            if self.spec.inputs[number].normalisation.method == "clahe":
+                equalise_and_standardise(target)
 
     def resample(
         self, volume: np.ndarray, out: np.ndarray, slices: range, window: tuple[float, float] | None = None
@@ -36,6 +47,8 @@ class ModelView:
         resample(volume, [taps[axis] for axis in order], out.transpose(order), window)
 
     def whole(self) -> np.ndarray:
-        volume = np.empty(self.grid.shape, np.float32)
+        """[z, y, x], or [channel, z, y, x] where there are several."""
+        channels = len(self._voxels)
+        volume = np.empty((channels, *self.grid.shape) if channels > 1 else self.grid.shape, np.float32)
         self.fill(volume, range(self.grid.z.size))
         return volume
