@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from runtime.model.spec import CleanUp
 from runtime.pipeline.clean_up import clean_up
 from runtime.pipeline.kernels.components import ComponentFinder
-from runtime.pipeline.kernels.survey import SURE, survey
+from runtime.pipeline.kernels.survey import SURE, count_shell
 from runtime.scan import Scan
 from tests.phantoms import ORIENTATIONS, THRESHOLD_SPEC, restore, restored_scan, threshold_result
 from tests.test_kernels import seeds, speckled
@@ -49,12 +49,10 @@ def test_the_pipeline_cleans_as_clean_up_does_in_every_storage_order(seed, shape
     assert replace(result.organs[0], box=None) == replace(organ, box=None)
 
 
-@given(seeds, shapes, st.integers(1, 3), st.floats(-3, 3), st.floats(-9, 3))
-def test_the_survey_counts_as_numpy(seed, shape, classes, threshold, mean):
-    logits = np.random.default_rng(seed).normal(mean, 3, (classes, *shape)).astype(np.float32)
-    found, counts = np.zeros(shape[:2], bool), np.zeros((shape[0], 3), np.int64)
-    assert survey(logits, np.float32(threshold), found, counts)
-    inside = logits.max(0) > np.float32(threshold)
-    expected = [np.abs(logits.max(0)) < SURE, np.diff(inside, axis=2), np.diff(inside, axis=1)]
-    np.testing.assert_array_equal(counts.T, [part.sum(axis=(1, 2)) for part in expected])
-    np.testing.assert_array_equal(found, inside.any(axis=2))
+@given(seeds, shapes, st.floats(-3, 3), st.floats(-12, 3))
+def test_the_shell_is_counted_as_numpy_counts_it(seed, shape, threshold, mean):
+    logits = np.random.default_rng(seed).normal(mean, 3, shape).astype(np.float32)
+    count_shell(logits, np.float32(threshold), counts := np.zeros((3, *shape[1:]), np.int32))
+    inside = logits > np.float32(threshold)
+    across, down = np.diff(inside, axis=2, append=inside[..., -1:]), np.diff(inside, axis=1, prepend=inside[:, :1])
+    np.testing.assert_array_equal(counts, np.sum([np.abs(logits) < SURE, across, down], axis=1))

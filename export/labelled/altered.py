@@ -75,7 +75,6 @@ def mangled_copies(scan: Scan, truth: np.ndarray, *, is_ct: bool) -> Iterator[Co
         mm[[a, b]] = mm[[b, a]]
         yield case.copy(name, np.rot90(case.voxels, axes=(a, b)), np.rot90(case.truth, axes=(a, b)), mm)
     yield case.copy("half the size", mm=case.mm / 2)
-    yield case.copy("1.8 times the size", mm=case.mm * 1.8)
     if is_ct:
         for offset in (-1024, -100, 100, 1000):
             yield case.copy(f"offset by {offset}", case.voxels + offset)

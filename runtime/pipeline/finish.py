@@ -13,6 +13,7 @@ from runtime.pipeline.clean_up import clean_up
 from runtime.pipeline.kernels.components import ComponentFinder
 from runtime.pipeline.plausibility import judge
 from runtime.pipeline.schedule import Timings
+from runtime.pipeline.shell import Shell
 from runtime.pipeline.warnings import mask_warnings
 from runtime.scan import Scan
 from runtime.segmentation import Origin, Segmentation
@@ -33,6 +34,7 @@ def finish(
     slices: range,
     probabilities: np.ndarray | None = None,
     components: ComponentFinder | None = None,
+    shell: Shell | None = None,
     labels: Collection[str] | None = None,
 ) -> Segmentation:
     """`components` may have been fed `mask[slices]` already. Given `labels`, the others are erased and left out."""
@@ -55,6 +57,7 @@ def finish(
     )
     if spec.limits:
         with timings.stage("plausibility"):
+            result = replace(result, models=(origin._replace(shell_mm=shell and shell.thickness_around(result.box)),))
             doubt, reasons = judge(result, spec.limits)
         result = replace(result, doubt=doubt, reasons=reasons)
     return replace(result, warnings=[*result.reasons, *result.warnings, *mask_warnings(result)])

@@ -2,33 +2,19 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from runtime.caveats import Caveat
 from runtime.model.limits import LabelLimits, Limits
+from runtime.pipeline.shell import Shell  # noqa: F401
 from runtime.segmentation import Organ, Segmentation
 
 SAMPLE_VOXELS = 30_000
+# Losing this share of an organ leaves a Dice of 0.94.
+MOST_LOST_TO_BLANKS = 0.12
 CHECK_THE_SCAN = "check that the scan shows this organ, is of the kind that the model is for, and is oriented as stated"
-
-
-@dataclass
-class Shell:
-    """Sums over the model's slices: the area where the network is unsure, and the length of its mask's outline.
-
-    A network that is out of its depth is unsure over a thick layer. Measured within slices, that thickness is the
-    same for a whole scan, a range and a stream.
-    """
-
-    unsure_mm2: float = 0
-    outline_mm: float = 0
-
-    @property
-    def thickness_mm(self) -> float | None:
-        return self.unsure_mm2 / self.outline_mm if self.outline_mm else None
 
 
 class Sign(NamedTuple):
@@ -75,9 +61,24 @@ def _signs(result: Segmentation, limits: Limits) -> Iterator[Sign]:
         " a second body or a phantom in view, or the wrong part of the body"
     )
     yield Sign(removed / limits.removed_share, Caveat("implausible_pieces", message))
+    if hidden := _share_in_blank_slices(result):
+        message = f"blank slices cross the scan where the {name} model looked: export or send the series again"
+        yield Sign((hidden + removed) / MOST_LOST_TO_BLANKS, Caveat("implausible_blank_slices", message))
     by_name = dict(zip(origin.spec.labels, limits.labels, strict=True))
     for organ in result.organs:
         yield from _organ_signs(result, organ, by_name[organ.name])
+
+
+def _share_in_blank_slices(result: Segmentation) -> float:
+    """Of the mask's length: the slices of one value that cross or end it, with more of the patient beyond them."""
+    if result.scan.blank or (box := result.box) is None:
+        return 0
+    sample = result.scan.voxels[:, :: 1 + result.mask.shape[1] // 16, :: 1 + result.mask.shape[2] // 32]
+    filled = np.flatnonzero(np.fmax.reduce(sample, axis=(1, 2)) > np.fmin.reduce(sample, axis=(1, 2)))
+    before, after = filled[:-1], filled[1:]
+    touches_mask = (after >= box[0].start) & (before < box[0].stop)
+    blank = int((after - before - 1)[touches_mask].sum())
+    return min(1, blank / (box[0].stop - box[0].start))
 
 
 def _organ_signs(result: Segmentation, organ: Organ, limits: LabelLimits) -> Iterator[Sign]:

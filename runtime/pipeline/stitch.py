@@ -8,8 +8,8 @@ from runtime.pipeline.grid import Axis, Grid, Taps
 from runtime.pipeline.kernels.components import ComponentFinder
 from runtime.pipeline.kernels.paint import Surveyed, paint, paint_unscaled, readers_of
 from runtime.pipeline.kernels.resample import resample
-from runtime.pipeline.kernels.survey import EDGES_IN_X, EDGES_IN_Y, UNSURE, survey
-from runtime.pipeline.plausibility import Shell
+from runtime.pipeline.kernels.survey import find_rows
+from runtime.pipeline.shell import Shell
 
 
 class Stitcher:
@@ -37,6 +37,7 @@ class Stitcher:
         is_axial = [axis.stored for axis in grid] == [0, 1, 2]
         copies = all(taps.cell.shape[1] == 1 and (np.diff(taps.cell[:, 0]) == 1).all() for taps in self._taps)
         self._is_unscaled = is_axial and copies and len(spec.labels) == 1
+        self._is_judged = spec.limits is not None
         self._previous: np.ndarray | None = None
         self._final_slices = 0
         self.occupied: set[int] = set()  # The model's slices in which a logit passed the threshold.
@@ -51,8 +52,10 @@ class Stitcher:
 
     def add(self, kept: range, logits: np.ndarray) -> None:
         """Take logits [classes, z, y, x] whose first slices are `kept`. Slabs come in rising order."""
+        if self._is_judged:
+            self.shell.add(self._grid, logits[:, : len(kept)], self._threshold)
         held, logits = self._with_previous_slice(kept, logits)
-        slab = self._survey(logits, held=held, kept=kept)
+        slab = self._survey(logits, held)
         index, weight = self._taps[0]
         # The scan's slices whose last contribution has now arrived.
         done = np.flatnonzero(np.isin(index[:, -1], kept, kind="table"))
@@ -79,15 +82,11 @@ class Stitcher:
             return kept, logits
         return range(kept.start - 1, kept.stop), np.concatenate([previous, logits], axis=1)
 
-    def _survey(self, logits: np.ndarray, *, held: range, kept: range) -> Surveyed:
-        found, counts = np.zeros(logits.shape[1:3], np.bool_), np.zeros((logits.shape[1], 3), np.int64)
-        if not survey(logits, self._threshold, found, counts):
+    def _survey(self, logits: np.ndarray, held: range) -> Surveyed:
+        found = np.zeros(logits.shape[1:3], np.bool_)
+        if not find_rows(logits, self._threshold, found):
             raise BackendError("the network returned NaN or infinity, so no mask was made")
         self.occupied.update(z for z, rows in zip(held, found, strict=False) if rows.any())
-        new = counts[len(held) - len(kept) : len(held)].sum(axis=0).tolist()
-        _, y, x = self._grid
-        self.shell.unsure_mm2 += new[UNSURE] * y.mm * x.mm
-        self.shell.outline_mm += new[EDGES_IN_X] * y.mm + new[EDGES_IN_Y] * x.mm
         return Surveyed(logits, found, self._threshold)
 
     def _paint_unscaled(self, slab: Surveyed, *, sources: np.ndarray, targets: np.ndarray) -> None:

@@ -1,4 +1,4 @@
-"""One pass over a slab's logits: are they finite, which rows hold the organ, and how sure is the network?"""
+"""Passes over a slab's logits: are they finite, which rows hold the organ, and where is the network unsure?"""
 
 import math
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from runtime.pipeline.kernels import kernel
 
-UNSURE, EDGES_IN_X, EDGES_IN_Y = range(3)
+UNSURE, CROSSINGS_IN_X, CROSSINGS_IN_Y = range(3)
 # The logit of a probability of 0.9.
 SURE = np.float32(math.log(9))
 _MAGNITUDE = 0x7FFFFFFF
@@ -14,43 +14,44 @@ _INFINITY = 0x7F800000
 
 
 @kernel
-def survey(logits: np.ndarray, threshold: np.float32, found: np.ndarray, counts: np.ndarray) -> bool:
-    """False if a logit is not finite. `found[z, y]` marks the rows where a class passes the threshold.
-
-    `counts[z]` gets the slice's voxels whose best class is neither surely in nor surely out, and the steps along x
-    and along y that cross the mask's outline.
-    """
+def find_rows(logits: np.ndarray, threshold: np.float32, found: np.ndarray) -> bool:
+    """Mark in `found[z, y]` the rows where a class passes the threshold. False if a logit is not finite."""
     classes, depth, height, width = logits.shape
-    bits, merged = logits.view(np.int32), np.empty((2, width), np.float32)
-    largest, notable = np.int32(0), min(threshold, -SURE)
-    for z in range(depth):
-        above = merged[0]
-        for y in range(height):
-            seen = False
-            for label in range(classes):
+    bits = logits.view(np.int32)
+    largest = np.int32(0)
+    for label in range(classes):
+        for z in range(depth):
+            for y in range(height):
                 row, row_bits = logits[label, z, y], bits[label, z, y]
+                passes = False
                 for x in range(width):
-                    seen |= row[x] > notable
+                    passes |= row[x] > threshold
                     largest = max(largest, np.int32(row_bits[x] & _MAGNITUDE))
-            best = logits[0, z, y]
-            if classes > 1:
-                for label in range(1, classes):
-                    for x in range(width):
-                        merged[y % 2, x] = max(best[x], logits[label, z, y, x])
-                    best = merged[y % 2]
-            if seen:
-                unsure, across, passes = np.int32(0), np.int32(0), best[width - 1] > threshold
-                right = best[1:]
-                for x in range(width - 1):
-                    unsure = np.int32(unsure + (abs(best[x]) < SURE))
-                    across = np.int32(across + ((best[x] > threshold) != (right[x] > threshold)))
-                found[z, y] = passes or across > 0
-                counts[z, UNSURE] += unsure + (abs(best[width - 1]) < SURE)
-                counts[z, EDGES_IN_X] += across
-            if y and (found[z, y] or found[z, y - 1]):
-                down = np.int32(0)
-                for x in range(width):
-                    down = np.int32(down + ((best[x] > threshold) != (above[x] > threshold)))
-                counts[z, EDGES_IN_Y] += down
-            above = best
+                found[z, y] |= passes
     return bool(largest < _INFINITY)
+
+
+@kernel
+def count_shell(best: np.ndarray, threshold: np.float32, counts: np.ndarray) -> None:
+    """Add to `counts[:, y, x]`, for each slice of the best class's logits: is it unsure there, and is the outline?"""
+    depth, height, width = best.shape
+    for z in range(depth):
+        for y in range(height):
+            row, above = best[z, y], best[z, max(y - 1, 0)]
+            seen = False
+            for x in range(width):
+                seen |= (row[x] > min(threshold, -SURE)) | (above[x] > threshold)
+            if not seen:
+                continue
+            unsure, across, down, right = (
+                counts[UNSURE, y],
+                counts[CROSSINGS_IN_X, y],
+                counts[CROSSINGS_IN_Y, y],
+                row[1:],
+            )
+            for x in range(width):
+                unsure[x] += abs(row[x]) < SURE
+            for x in range(width - 1):
+                across[x] += (row[x] > threshold) != (right[x] > threshold)
+            for x in range(width):
+                down[x] += (row[x] > threshold) != (above[x] > threshold)
