@@ -2,12 +2,17 @@
 
 import argparse
 from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from export.card import describe
 from export.checkpoint import Checkpoint
 from export.convert import PRECISIONS, from_model, to_model_file
 from export.int8 import try_int8
+from export.limits import measure_limits
+from runtime.model.limits import card_with_limits
 from export.labelled.dataset import Dataset
 from export.networks import ARCHITECTURES, Network, NetworkConfig
 from export.untrained import CARD, untrained
@@ -26,6 +31,17 @@ SIZES = ("width", "depth", "keep", "classes")
 ASSUMED_GPU_BYTES = 8 * 2**30
 
 
+class Source(NamedTuple):
+    """What to export: from a `model` file, or from a run that held out the `validation` cases."""
+
+    network: Network
+    config: NetworkConfig
+    spec: ModelSpec
+    card: str
+    model: Model | None = None
+    validation: Sequence[str] = ()
+
+
 def main(argv: Sequence[str] | None = None, prog: str = "python -m export.build") -> int:
     parser = argparse.ArgumentParser(prog=prog, description=__doc__)
     parser.add_argument("--arch", choices=ARCHITECTURES, help="alone, takes that architecture's shipped weights")
@@ -36,6 +52,7 @@ def main(argv: Sequence[str] | None = None, prog: str = "python -m export.build"
         parser.add_argument(f"--{size}", type=positive_integer, help="with --random-weights")
     parser.add_argument("--card", type=Path, help="a UTF-8 Markdown file to store as the model's card")
     parser.add_argument("--int8", type=Path, metavar="DATA", help="try INT8 for CPUs on this folder's training cases")
+    parser.add_argument("--limits", type=Path, metavar="DATA", help="measure what is plausible on this folder's cases")
     parser.add_argument("-o", "--output", type=Path, help="the model file (default: ARCH.slabseg)")
     parser.add_argument("--onnx", type=Path, help="also write a plain ONNX graph, for other tools")
     parser.add_argument("--onnx-precision", choices=PRECISIONS, default="fp32")
@@ -44,7 +61,7 @@ def main(argv: Sequence[str] | None = None, prog: str = "python -m export.build"
 
 
 def _build(arguments: argparse.Namespace) -> None:
-    network, config, spec, card, source = _source(arguments)
+    network, config, spec, card, source, validation = _source(arguments)
     if arguments.card:
         try:
             card = arguments.card.read_text(encoding="utf-8-sig")
@@ -55,6 +72,8 @@ def _build(arguments: argparse.Namespace) -> None:
     if output.suffix != ".slabseg" or (arguments.onnx and check_output(arguments.onnx, inputs).suffix != ".onnx"):
         raise ModelError("the model file's name must end in .slabseg, and a plain graph's in .onnx")
     dataset = Dataset.open(arguments.int8) if arguments.int8 else None
+    if arguments.limits:
+        spec = _with_limits(Model.from_bytes(to_model_file(network, config, spec, card)[0]), Dataset.open(arguments.limits), validation)
     data = verified_bytes(network, config, spec, card)
     model = Model.from_bytes(data)
     # Ranges belong to a graph's tensors, so they carry over only while the graph is the same.
@@ -71,7 +90,7 @@ def _build(arguments: argparse.Namespace) -> None:
 
 
 def verified_bytes(network: Network, config: NetworkConfig, spec: ModelSpec, card: str) -> bytes:
-    data, measured = to_model_file(network, config, spec, card)
+    data, measured = to_model_file(network, config, spec, card_with_limits(card, spec.limits, spec.labels))
     print(
         f"against PyTorch: FP32 within {measured['fp32']:.1e}, FP16 within {measured['fp16']:.2%} of the logits' range;"
         f" largest activation {measured['activation']:.3g}"
@@ -79,29 +98,36 @@ def verified_bytes(network: Network, config: NetworkConfig, spec: ModelSpec, car
     return data
 
 
-def _source(arguments: argparse.Namespace) -> tuple[Network, NetworkConfig, ModelSpec, str, Model | None]:
-    """What to export, and the model file that it came from, if it did."""
+def _with_limits(model: Model, dataset: Dataset, validation: Sequence[str]) -> ModelSpec:
+    """On the run's own validation cases, where the folder has them: a network is surer of those that it trained on."""
+    if len(dataset.labels) != len(model.spec.labels):
+        raise ModelError(f"{dataset.folder} has {len(dataset.labels)} labels, and the model {len(model.spec.labels)}")
+    cases = [case for case in dataset.cases() if case.name in validation] or dataset.cases()
+    with closing(open_backend(model)) as backend:
+        return replace(model.spec, limits=measure_limits(model.spec, backend, dataset, cases))
+
+
+def _source(arguments: argparse.Namespace) -> Source:
     sizes = {size: getattr(arguments, size) for size in SIZES if getattr(arguments, size)}
     if not arguments.arch and not arguments.checkpoint:
         raise ModelError("name an --arch or a --checkpoint")
     if arguments.random_weights:
-        return *untrained(arguments.arch, **sizes), CARD, None
+        return Source(*untrained(arguments.arch, **sizes), CARD)
     if sizes:
         raise ModelError(f"--{next(iter(sizes))} goes with --random-weights: trained weights fix their own sizes")
     if not arguments.checkpoint and arguments.arch not in SHIPPED_WEIGHTS:
         raise ModelError(
             f"no {arguments.arch} weights are shipped; give a --checkpoint, or --random-weights for timing"
         )
-    model = None
     if arguments.checkpoint and arguments.checkpoint.suffix != ".slabseg":
-        checkpoint = Checkpoint.load(arguments.checkpoint)
-        network, config, spec, card = checkpoint.network(), checkpoint.config, checkpoint.spec, describe(checkpoint)
+        run = Checkpoint.load(arguments.checkpoint)
+        source = Source(run.network(), run.config, run.spec, describe(run), validation=run.run["cases"]["validation"])
     else:
         model = Model.load(arguments.checkpoint or SHIPPED_WEIGHTS[arguments.arch])
-        (network, config), spec, card = from_model(model), model.spec, model.card
-    if arguments.arch not in (None, config.arch):
-        raise ModelError(f"{arguments.checkpoint} holds a {config.arch}, not a {arguments.arch}")
-    return network, config, spec, card, model
+        source = Source(*from_model(model), model.spec, model.card, model)
+    if arguments.arch not in (None, source.config.arch):
+        raise ModelError(f"{arguments.checkpoint} holds a {source.config.arch}, not a {arguments.arch}")
+    return source
 
 
 def _compile(model: Model, path: Path) -> None:

@@ -1,5 +1,6 @@
 """Calibrating INT8 on real scans, and keeping it only where it is faster and the masks survive."""
 
+import time
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -13,6 +14,7 @@ from export.labelled.metrics import mean_dice
 from export.verify import CPU
 from runtime.backends import openvino
 from runtime.backends.base import Backend, BlockingLane
+from runtime.backends.network import input_shapes
 from runtime.backends.torch.interpreter import Interpreter, Step
 from runtime.model.file import Model, Ranges
 from runtime.pipeline.run import segment_scan
@@ -53,17 +55,24 @@ def try_int8(model: Model, dataset: Dataset) -> tuple[Ranges, str]:
     ]
     rows, classes = [], len(model.spec.labels)
     for scan, truth in map(dataset.read, cases[1::2] or cases):
-        for backend in backends[1:]:  # A shape's first slab also pays for its kernels and buffers.
-            segment_scan(scan, model.spec, backend, slices=range(1))
-        exact, usual, small = (segment_scan(scan, model.spec, backend) for backend in backends)
-        loss = mean_dice(exact.mask, truth, classes) - mean_dice(small.mask, truth, classes)
-        rows.append(
-            (usual.timings["network"] / small.timings["network"], mean_dice(small.mask, exact.mask, classes), loss)
-        )
-    speed_ups, agreements, losses = np.transpose(rows)
-    speed_up, agreement, loss = np.median(speed_ups), agreements.min(), losses.mean()
+        exact, small = (segment_scan(scan, model.spec, backend).mask for backend in backends[::2])
+        rows.append((mean_dice(small, exact, classes), mean_dice(exact, truth, classes) - mean_dice(small, truth, classes)))
+    agreements, losses = np.transpose(rows)
+    agreement, loss = agreements.min(), losses.mean()
+    speed_up = _seconds_for_a_slab(model, backends[1]) / _seconds_for_a_slab(model, backends[2])
     kept = speed_up >= MIN_SPEED_UP and agreement >= MIN_AGREEMENT and loss <= MAX_DICE_LOSS
     return ranges if kept else {}, (
         f"INT8 is {'kept' if kept else 'dropped'}: on {len(rows)} case(s) it is {speed_up:.2f}x as fast as"
         f" {backends[1].precision}, agrees with FP32 to a Dice of {agreement:.4f} or more, and costs {loss:.4f} of Dice"
     )
+
+
+def _seconds_for_a_slab(model: Model, backend: Backend) -> float:
+    """Of a patient's size, since training scans are often crops. CPU time, since other work may share the machine."""
+    _, usual, _ = input_shapes(model, model.graph("fp32"), backend.max_plane)
+    slab, seconds = np.random.default_rng(0).random(usual[1:], np.float32), []
+    for _ in range(4):
+        started = time.process_time()
+        backend.lanes[0].run(slab)
+        seconds.append(time.process_time() - started)
+    return min(seconds)

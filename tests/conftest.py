@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.processes import need
+
 with suppress(ImportError):  # The GPU tests run without it.
     from hypothesis import settings
 
@@ -16,8 +18,7 @@ with suppress(ImportError):  # The GPU tests run without it.
 def shared():
     """The folder of real scans, which SLABSEG_TEST_DATA names."""
     folder = Path(os.environ.get("SLABSEG_TEST_DATA", Path(__file__).parents[2] / "shared"))
-    if not (folder / "data").is_dir():
-        pytest.skip(f"no real scans in {folder}; set SLABSEG_TEST_DATA")
+    need((folder / "data").is_dir(), f"the real scans in {folder}; set SLABSEG_TEST_DATA")
     return folder.resolve()
 
 

@@ -2,6 +2,7 @@ import json
 import resource
 import signal
 import sys
+from pathlib import Path
 
 import nibabel
 import numpy as np
@@ -13,6 +14,7 @@ from runtime import Segmenter, read_scan
 from runtime.backends import has_nvidia_driver
 from runtime.cli import main
 from runtime.sample import SAMPLE
+from runtime.support import software
 from tests.dicom_series import save_series, series_of
 from tests.models import model_bytes, tiny_model
 from tests.phantoms import phantom, threshold_result
@@ -102,6 +104,59 @@ sys.exit(main(["segment", "scan.nii.gz", "--model", "m.slabseg", "-o", "o.nii"])
     assert run(sys.executable, "-c", script, cwd=folder).returncode == (-signal.SIGXFSZ if killed else 6)
     assert (folder / "o.nii").read_text() == "the earlier mask"
     assert killed or not list(folder.glob(".partial*"))
+
+
+def test_the_version_is_the_packages(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"slabseg {software.VERSION}\n"
+
+
+@pytest.mark.parametrize(("name", "extra"), [("train", "train"), ("evaluate", "train"), ("export", "export")])
+def test_a_command_that_needs_pytorch_names_its_extra_in_one_line(name, extra, tmp_path):
+    (tmp_path / "torch.py").write_text("raise ModuleNotFoundError(\"No module named 'torch'\")")
+    done = run(sys.executable, "-m", "runtime", name, "--help", cwd=tmp_path)
+    assert done.returncode == 1 and len(done.stderr.splitlines()) == 1 and f"[{extra}] extra" in done.stderr
+
+
+def test_those_commands_run_beside_a_users_own_train_py(tmp_path):
+    (tmp_path / "train.py").write_text("raise SystemExit('shadowed')")
+    done = run(Path(sys.executable).with_name("slabseg"), "train", "--help", cwd=tmp_path)
+    assert done.returncode == 0 and done.stdout.startswith("usage: slabseg train")
+
+
+@pytest.mark.parametrize("stdout", ["ascii", "closed", "broken pipe"])
+def test_outputs_are_saved_whatever_becomes_of_printing(folder, stdout):
+    (folder / "m.slabseg").write_bytes(model_bytes(labels=("\u809d\u81d3",)))
+    shell = {"ascii": 'exec "$@"', "closed": 'exec "$@" >&-', "broken pipe": 'set -o pipefail; "$@" | true'}[stdout]
+    command = sys.executable, "-m", "runtime", "segment", "scan.nii.gz", "--model", "m.slabseg", "-o", "o.nii"
+    done = run("bash", "-c", shell, "bash", *command, cwd=folder, PYTHONIOENCODING="ascii")
+    assert done.returncode == 0 and read_scan("o.nii").voxels.any()
+
+
+def test_a_files_name_cannot_command_the_terminal(folder, capsys):
+    assert main(["segment", "\x1b[2J.nii", "--model", "m.slabseg", "--json"]) == 3
+    said = capsys.readouterr()
+    assert "\x1b" not in said.out + said.err and json.loads(said.out)["error"]["code"] == "scan"
+
+
+@pytest.mark.parametrize("module", ["argparse", "numpy", "numba"])
+def test_ctrl_c_during_start_up_is_quiet(folder, module):
+    script = f"""
+import sys
+from pathlib import Path
+
+def interrupt(event, details):
+    if event == "import" and details[0] == {module!r}:
+        raise KeyboardInterrupt
+
+sys.addaudithook(interrupt)
+sys.argv[1:] = ["demo"]
+from runtime.__main__ import console
+console()
+"""
+    done = run(sys.executable, "-c", script, cwd=folder)
+    assert (done.returncode, done.stderr) == (130, "")
 
 
 def test_info_gives_a_reason_for_each_backend_and_a_card(capsys):

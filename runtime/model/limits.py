@@ -41,3 +41,23 @@ class Limits:
         """The inverse of `dataclasses.asdict`."""
         labels = [label | {"mean_hu": label["mean_hu"] and tuple(label["mean_hu"])} for label in fields["labels"]]
         return cls(**fields | {"labels": tuple(LabelLimits(**label) for label in labels)})
+
+
+_HEADING = "\n\n## Refusing implausible masks\n\n"
+
+
+def card_with_limits(card: str, limits: Limits | None, labels: tuple[str, ...]) -> str:
+    """The card, ending in a section on these limits instead of any earlier one."""
+    if limits is None:
+        note = "This model has no limits, so none of its masks is refused as implausible. Check each one."
+    else:
+        clauses = [
+            f"the network is unsure over a layer thicker than {limits.shell_mm:.3g} mm",
+            f"clean-up removes over {limits.removed_share:.0%} of it",
+            "blank slices hide part of it",
+        ]
+        for name, label in zip(labels, limits.labels, strict=True):
+            intensity = f", or its mean lies outside {label.mean_hu[0]} to {label.mean_hu[1]} HU" if label.mean_hu else ""
+            clauses.append(f"the {name} is over {label.max_ml:,g} ml{intensity}")
+        note = "A mask is refused if:\n\n" + ";\n".join(f"- {clause}" for clause in clauses) + "."
+    return f"{card.partition(_HEADING)[0].rstrip()}{_HEADING}{note}\n"

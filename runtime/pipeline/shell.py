@@ -24,7 +24,7 @@ class Shell:
         count_shell(logits[0] if len(logits) == 1 else logits.max(axis=0), threshold, self._counts)
 
     def thickness_around(self, box: tuple[slice, ...] | None) -> float | None:
-        """Millimetres: the area with a probability of 0.1 to 0.9 over the outline's length, near this box of the scan."""
+        """The area with a probability of 0.1 to 0.9 over the outline's length in mm, near this box of the scan."""
         if self._counts is None or box is None:
             return None
         _, y, x = self._grid
