@@ -11,9 +11,8 @@ from export.card import describe
 from export.checkpoint import Checkpoint
 from export.convert import PRECISIONS, from_model, to_model_file
 from export.int8 import try_int8
-from export.limits import measure_limits
-from runtime.model.limits import card_with_limits
 from export.labelled.dataset import Dataset
+from export.limits import measure_limits
 from export.networks import ARCHITECTURES, Network, NetworkConfig
 from export.untrained import CARD, untrained
 from runtime.backends import has_nvidia_driver, open_backend
@@ -21,6 +20,7 @@ from runtime.backends.base import blamed_on, largest_plane
 from runtime.backends.tensorrt.engine import build_engine, import_tensorrt
 from runtime.errors import BackendError, ModelError
 from runtime.model.file import Model, with_int8
+from runtime.model.limits import card_with_limits
 from runtime.model.spec import ModelSpec
 from runtime.support.command import positive_integer, run_command
 from runtime.support.files import atomic_output, check_output
@@ -73,7 +73,9 @@ def _build(arguments: argparse.Namespace) -> None:
         raise ModelError("the model file's name must end in .slabseg, and a plain graph's in .onnx")
     dataset = Dataset.open(arguments.int8) if arguments.int8 else None
     if arguments.limits:
-        spec = _with_limits(Model.from_bytes(to_model_file(network, config, spec, card)[0]), Dataset.open(arguments.limits), validation)
+        spec = _with_limits(
+            Model.from_bytes(to_model_file(network, config, spec, card)[0]), Dataset.open(arguments.limits), validation
+        )
     data = verified_bytes(network, config, spec, card)
     model = Model.from_bytes(data)
     # Ranges belong to a graph's tensors, so they carry over only while the graph is the same.

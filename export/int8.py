@@ -56,7 +56,9 @@ def try_int8(model: Model, dataset: Dataset) -> tuple[Ranges, str]:
     rows, classes = [], len(model.spec.labels)
     for scan, truth in map(dataset.read, cases[1::2] or cases):
         exact, small = (segment_scan(scan, model.spec, backend).mask for backend in backends[::2])
-        rows.append((mean_dice(small, exact, classes), mean_dice(exact, truth, classes) - mean_dice(small, truth, classes)))
+        rows.append(
+            (mean_dice(small, exact, classes), mean_dice(exact, truth, classes) - mean_dice(small, truth, classes))
+        )
     agreements, losses = np.transpose(rows)
     agreement, loss = agreements.min(), losses.mean()
     speed_up = _seconds_for_a_slab(model, backends[1]) / _seconds_for_a_slab(model, backends[2])

@@ -114,8 +114,8 @@ def test_the_version_is_the_packages(capsys):
 
 @pytest.mark.parametrize(("name", "extra"), [("train", "train"), ("evaluate", "train"), ("export", "export")])
 def test_a_command_that_needs_pytorch_names_its_extra_in_one_line(name, extra, tmp_path):
-    (tmp_path / "torch.py").write_text("raise ModuleNotFoundError(\"No module named 'torch'\")")
-    done = run(sys.executable, "-m", "runtime", name, "--help", cwd=tmp_path)
+    script = "import sys; sys.modules['torch'] = None; from runtime.cli import main; sys.exit(main())"
+    done = run(sys.executable, "-c", script, name, "--help", cwd=tmp_path)
     assert done.returncode == 1 and len(done.stderr.splitlines()) == 1 and f"[{extra}] extra" in done.stderr
 
 
@@ -140,7 +140,7 @@ def test_a_files_name_cannot_command_the_terminal(folder, capsys):
     assert "\x1b" not in said.out + said.err and json.loads(said.out)["error"]["code"] == "scan"
 
 
-@pytest.mark.parametrize("module", ["argparse", "numpy", "numba"])
+@pytest.mark.parametrize("module", ["argparse", "numpy", "llvmlite"])
 def test_ctrl_c_during_start_up_is_quiet(folder, module):
     script = f"""
 import sys

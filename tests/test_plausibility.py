@@ -95,7 +95,7 @@ def test_a_label_that_is_usually_cut_off_gets_no_warning_for_it():
     cut = replace(body(), voxels=body().voxels[10:])
     usual = replace(SPEC, limits=replace(LIMITS, labels=(LabelLimits(max_ml=10, usually_cut_off=True),)))
     assert [warning.code for warning in segment_scan(cut, SPEC, STEEP).warnings] == ["cut_off"]
-    assert (result := segment_scan(cut, usual, STEEP)).warnings == [] and result.organs[0].cut_off  # noqa: RUF018
+    assert (result := segment_scan(cut, usual, STEEP)).warnings == [] and result.organs[0].cut_off
 
 
 def test_clean_up_reports_what_it_removed():
@@ -197,7 +197,9 @@ def trunk():
 
 
 @pytest.mark.parametrize("padding", [None, -1024, -2000, -3024])
-@pytest.mark.parametrize(("offset", "cause"), [(0, None), (1000, "not applied"), (1024, "not applied"), (-1024, "twice")])
+@pytest.mark.parametrize(
+    ("offset", "cause"), [(0, None), (1000, "not applied"), (1024, "not applied"), (-1024, "twice")]
+)
 def test_a_ct_with_a_wrong_intercept_is_refused_however_it_is_padded(offset, cause, padding):
     voxels = trunk() + offset
     if padding:
@@ -216,4 +218,6 @@ def test_a_ct_model_refuses_other_units():
 
 def test_a_few_huge_voxels_are_refused_before_any_work():
     with pytest.raises(ScanError, match="too coarse"):
-        segment_scan(Scan(np.ones((16, 16, 16)), np.diag([150.0, 150, 150, 1])), replace(SPEC, spacing=(2, 2, 2)), STEEP)
+        segment_scan(
+            Scan(np.ones((16, 16, 16)), np.diag([150.0, 150, 150, 1])), replace(SPEC, spacing=(2, 2, 2)), STEEP
+        )

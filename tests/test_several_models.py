@@ -14,7 +14,7 @@ from tests.models import DENSE, tiny_model
 from tests.phantoms import phantom, threshold_result
 
 # A ramp along x, so that each level marks another part.
-SCAN = Scan(np.pad(np.broadcast_to(np.arange(5, 100, 10), (4, 6, 10)), 2), np.eye(4))
+SCAN = Scan(np.pad(np.broadcast_to(np.arange(5, 100, 10, np.int16), (4, 6, 10)), 2), np.eye(4))
 
 
 @pytest.fixture

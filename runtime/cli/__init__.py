@@ -1,12 +1,7 @@
 """The `slabseg` command. Each module here adds its subcommand, and imports what that needs only when it runs."""
 
 import argparse
-import gc
-import logging
-import os
 import pkgutil
-import signal
-import sys
 from collections.abc import Sequence
 from importlib import import_module
 
@@ -22,4 +17,3 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not module.name.startswith("_"):
             import_module(f"{__name__}.{module.name}").add_command(commands)
     return run_command(parser, lambda arguments: arguments.action(arguments), argv)
-

@@ -57,7 +57,9 @@ def card_with_limits(card: str, limits: Limits | None, labels: tuple[str, ...]) 
             "blank slices hide part of it",
         ]
         for name, label in zip(labels, limits.labels, strict=True):
-            intensity = f", or its mean lies outside {label.mean_hu[0]} to {label.mean_hu[1]} HU" if label.mean_hu else ""
+            intensity = (
+                f", or its mean lies outside {label.mean_hu[0]} to {label.mean_hu[1]} HU" if label.mean_hu else ""
+            )
             clauses.append(f"the {name} is over {label.max_ml:,g} ml{intensity}")
         note = "A mask is refused if:\n\n" + ";\n".join(f"- {clause}" for clause in clauses) + "."
     return f"{card.partition(_HEADING)[0].rstrip()}{_HEADING}{note}\n"
