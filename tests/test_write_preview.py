@@ -1,14 +1,18 @@
 """The preview, measured in its pixels."""
 
+import io
+
 import numpy as np
 import pytest
 from PIL import Image
 from scipy import ndimage
 
 from runtime import Scan
-from runtime.writers.labels import label_colour
+from runtime.writers.labels import describe
+from runtime.writers.preview import draw_planes
 from tests.phantoms import ORIENTATIONS, restored_scan, threshold_result
 
+ORANGE = describe({1: "bright"})[1].colour
 SPACING = np.diag([1.0, 2.0, 4.0, 1.0])
 
 
@@ -20,9 +24,21 @@ def block(organ=90, body=40):
     return voxels
 
 
-def preview(scan, folder, **spec):
-    threshold_result(scan, **spec).save_preview(folder / "preview.png")
-    return np.array(Image.open(folder / "preview.png"))
+def whole_preview(result):
+    return np.array(Image.open(io.BytesIO(result.to_bytes("preview"))))
+
+
+def preview(scan, **spec):
+    """The rows of the picture that hold the three planes."""
+    result, drawn = threshold_result(scan, **spec), []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            "runtime.writers.preview.draw_planes", lambda *given: drawn.append(draw_planes(*given)) or drawn[0]
+        )
+        whole, planes = whole_preview(result), np.array(drawn[0])
+    height, width, _ = planes.shape
+    assert any(np.array_equal(whole[top : top + height, :width], planes) for top in range(0, 200, 24))
+    return planes
 
 
 def boxes(found):
@@ -31,12 +47,12 @@ def boxes(found):
     return sorted(large, key=lambda box: box[1].start)
 
 
-def outlines(picture):
-    return boxes((picture == label_colour(1)).all(axis=2))
+def outlines(picture, label="bright"):
+    return boxes((picture == describe({1: label})[1].colour).all(axis=2))
 
 
-def test_planes_have_true_aspect_and_the_radiological_convention(tmp_path):
-    picture = preview(Scan(block(), SPACING, "CT"), tmp_path)
+def test_planes_have_true_aspect_and_the_radiological_convention():
+    picture = preview(Scan(block(), SPACING, "CT"))
     panels = boxes(picture.any(axis=2))
     pixels_per_mm = (panels[0][1].stop - panels[0][1].start) / 80
     # Millimetres from each panel's corner to the organ's top, bottom, left and right.
@@ -47,26 +63,26 @@ def test_planes_have_true_aspect_and_the_radiological_convention(tmp_path):
         np.testing.assert_allclose(measured, edges, atol=0.5)
 
 
-def test_each_side_of_each_plane_is_marked(tmp_path, monkeypatch):
+def test_each_side_of_each_plane_is_marked(monkeypatch):
     written = []
     monkeypatch.setattr("PIL.ImageDraw.ImageDraw.text", lambda _, place, text, *style: written.append((*place, text)))
-    preview(Scan(block(), SPACING), tmp_path)
+    preview(Scan(block(), SPACING))
     letters = [entry for entry in written if len(entry[2]) == 1]
     assert "".join(text for *_, text in sorted(letters)) == "RAPL" + "RSIL" + "ASIP"
 
 
-def test_storage_order_does_not_change_the_picture(tmp_path):
+def test_storage_order_does_not_change_the_picture():
     scan = Scan(block(), SPACING)
-    upright = preview(scan, tmp_path)
+    upright = whole_preview(threshold_result(scan))
     for order, flips in ORIENTATIONS[3::5]:
-        np.testing.assert_array_equal(preview(restored_scan(scan, order, flips), tmp_path), upright)
+        np.testing.assert_array_equal(whole_preview(threshold_result(restored_scan(scan, order, flips))), upright)
 
 
-def test_a_tilted_gantry_is_drawn_at_its_angle(tmp_path):
+def test_a_tilted_gantry_is_drawn_at_its_angle():
     affine = SPACING.copy()
     affine[1:3, 1] = 2 * np.cos(0.3), 2 * np.sin(0.3)
-    picture = preview(Scan(block(), affine, "CT"), tmp_path)
-    outline = (picture[outlines(picture)[2]] == label_colour(1)).all(axis=2)
+    picture = preview(Scan(block(), affine, "CT"))
+    outline = (picture[outlines(picture)[2]] == ORANGE).all(axis=2)
     tops = outline.argmax(axis=0)[10:-10]
     assert np.polyfit(range(len(tops)), tops, 1)[0] == pytest.approx(-np.tan(0.3), abs=0.02)
 
@@ -75,19 +91,21 @@ def test_a_tilted_gantry_is_drawn_at_its_angle(tmp_path):
     ("label", "organ", "black", "white"),
     [("liver", 90, -160, 240), ("brain", 60, 0, 80), ("vertebrae", 700, -500, 1300)],
 )
-def test_a_ct_is_windowed_for_its_organ(tmp_path, label, organ, black, white):
-    picture = preview(Scan(block(organ), SPACING, "CT"), tmp_path, labels=(label,))
-    assert np.median(picture[outlines(picture)[0]]) == pytest.approx(255 * (organ - black) / (white - black), abs=1)
+def test_a_ct_is_windowed_for_its_organ(label, organ, black, white):
+    picture = preview(Scan(block(organ), SPACING, "CT"), labels=(label,))
+    assert np.median(picture[outlines(picture, label)[0]]) == pytest.approx(
+        255 * (organ - black) / (white - black), abs=1
+    )
 
 
-def test_an_empty_mask_shows_the_middle_of_the_scan(tmp_path):
-    picture = preview(Scan(block(organ=40), SPACING, "CT"), tmp_path)
+def test_an_empty_mask_shows_the_middle_of_the_scan():
+    picture = preview(Scan(block(organ=40), SPACING, "CT"))
     assert len(boxes(picture.any(axis=2))) == 3
     assert np.ptp(picture, axis=2).max() == 0
 
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("value", [0, np.nan, 100])
-def test_a_blank_single_slice_still_gives_a_picture(tmp_path, value):
-    picture = preview(Scan(np.full((1, 40, 30), value, np.float32), np.eye(4)), tmp_path)
+def test_a_blank_single_slice_still_gives_a_picture(value):
+    picture = preview(Scan(np.full((1, 40, 30), value, np.float32), np.eye(4)))
     assert len(outlines(picture)) == (value > 50)

@@ -19,11 +19,18 @@ def test_the_report_holds_what_was_measured(tmp_path):
     assert report["labels"] == {
         "bright": {
             "value": 1,
+            "model": "bright",
+            "code": {"value": "85756007", "scheme": "SCT", "meaning": "Tissue"},
+            "site": None,
+            "side": None,
+            "colour": "#ff8e26",
             "volume_ml": pytest.approx(0.3),
             "voxels": 30,
             "components": 1,
             "mean_intensity": 90,
             "cut_off": True,
+            "removed_ml": 0,
+            "removed_components": 0,
         }
     }
     assert report["scan"] == {

@@ -1,20 +1,24 @@
 """What was measured, and by what. It holds nothing of the source's header or paths, so it can be shared."""
 
 import json
-from typing import Any
+from typing import Any, BinaryIO
 
-import numpy as np
-
-from runtime.segmentation import Organ, Segmentation
+from runtime.segmentation import Organ
 from runtime.support import software
-from runtime.support.files import PathLike, atomic_output
+from runtime.writers.findings import Findings
+from runtime.writers.label_table import Code
 
 
-def build_report(result: Segmentation) -> dict[str, Any]:
-    scan, volumes = result.scan, result.volumes_ml
+def build_report(result: Findings) -> dict[str, Any]:
+    scan = result.scan
+    caveats = [{"code": code, "message": text} for code, text in result.caveats]
     return {
         "software": {"name": software.NAME, "version": software.VERSION},
         "model": {"name": result.model_name, "sha256": result.models[0].sha256},
+        "models": [
+            {"name": origin.spec.name, "sha256": origin.sha256, "precision": origin.precision}
+            for origin in result.models
+        ],
         "backend": result.backend,
         "device": result.device,
         "precision": result.precision,
@@ -24,30 +28,38 @@ def build_report(result: Segmentation) -> dict[str, Any]:
             "spacing_mm": list(scan.spacing),
             "slices_segmented": [result.slices.start, result.slices.stop],
         },
-        "labels": {
-            organ.name: {
-                "value": organ.value,
-                "volume_ml": volumes[organ.name],
-                "voxels": organ.voxels,
-                "components": organ.components,
-                "mean_intensity": _mean_intensity(result, organ),
-                "cut_off": organ.cut_off,
-            }
-            for organ in result.organs
-        },
-        "warnings": list(result.warnings),
+        "labels": {organ.name: _label(result, organ) for organ in result.organs},
+        "warnings": list(map(str, result.warnings)),
+        "caveats": caveats,
+        "implausible": bool(result.reasons),
+        "reasons": [caveat for caveat in caveats if caveat["message"] in result.reasons],
+        "doubt": result.doubt,
         "timings_s": dict(result.timings),
     }
 
 
-def write_report(result: Segmentation, path: PathLike) -> None:
-    with atomic_output(path, result.scan.files) as partial:
-        partial.write_text(json.dumps(build_report(result), indent=2) + "\n", encoding="utf-8")
+def write_report(result: Findings, file: BinaryIO, _: str) -> None:
+    file.write(json.dumps(build_report(result), indent=2).encode() + b"\n")
 
 
-def _mean_intensity(result: Segmentation, organ: Organ) -> float | None:
-    if organ.box is None or result.scan.blank:
-        return None
-    values = result.scan.voxels[organ.box][result.mask[organ.box] == organ.value]
-    values = values[np.isfinite(values)]
-    return float(values.mean(dtype=np.float64)) if values.size else None
+def _label(result: Findings, organ: Organ) -> dict[str, Any]:
+    label, voxel_ml = result.labels[organ.value], result.scan.voxel_ml
+    return {
+        "value": organ.value,
+        "model": organ.model,
+        "code": _code(label.code),
+        "site": _code(label.site),
+        "side": label.side,
+        "colour": label.hex_colour,
+        "volume_ml": organ.voxels * voxel_ml,
+        "voxels": organ.voxels,
+        "components": organ.components,
+        "mean_intensity": result.mean_intensities[organ.name],
+        "cut_off": organ.cut_off,
+        "removed_ml": organ.removed_voxels * voxel_ml,
+        "removed_components": organ.removed_components,
+    }
+
+
+def _code(code: Code | None) -> dict[str, str] | None:
+    return code._asdict() if code else None

@@ -1,6 +1,8 @@
 """The mask as an RT Structure Set, with contours on the source's slices."""
 
 from collections.abc import Iterator
+from functools import cache
+from typing import BinaryIO
 
 import numpy as np
 from pydicom import Dataset
@@ -8,49 +10,48 @@ from pydicom.uid import ImplicitVRLittleEndian, RTStructureSetStorage
 
 from runtime.readers.guards import quietly
 from runtime.scan.headers import DicomFrame
-from runtime.segmentation import Organ, Segmentation
+from runtime.segmentation import Organ
 from runtime.support import software
-from runtime.support.files import PathLike
 from runtime.writers.dicom.contours import trace_contours
-from runtime.writers.dicom.source import Section, sections, source_header
-from runtime.writers.dicom.tags import (
-    add_verbatim,
-    algorithm,
-    algorithm_name,
-    coded,
-    frame_reference,
-    long_string,
-    new_instance,
-    save_instance,
-    tags,
-)
-from runtime.writers.labels import label_codes, label_colour
+from runtime.writers.dicom.encoding import Encoder
+from runtime.writers.dicom.instance import Instance
+from runtime.writers.dicom.source import Section, sections
+from runtime.writers.dicom.tags import algorithm, algorithm_name, algorithm_type, coded_label, frame_reference, tags
+from runtime.writers.findings import IMPLAUSIBLE, Findings
+from runtime.writers.labels import CATEGORY_CODES
 
-SERIES_NUMBER = 9002
 # Retired, but it is the class by which planning systems expect a study to be referred to.
 DETACHED_STUDY = "1.2.840.10008.3.1.2.3.1"
+# With explicit VRs a contour's points could take only 64 kB.
+SYNTAX = ImplicitVRLittleEndian
 
 
 @quietly()
-def write_rtstruct(result: Segmentation, path: PathLike) -> None:
-    frames = source_header(result.scan).frames
-    dataset = new_instance(result, frames, RTStructureSetStorage, "RTSTRUCT", SERIES_NUMBER)
+def write_rtstruct(result: Findings, file: BinaryIO, _: str) -> None:
+    instance = Instance(result, "rtstruct", sop_class=RTStructureSetStorage, modality="RTSTRUCT")
+    dataset, frames = instance.dataset, instance.frames
+    dataset.update(instance.frame_of_reference())
+    dataset.update(instance.remarks_in("StructureSetDescription"))
     dataset.update(
         tags(
             OperatorsName="",
-            StructureSetLabel=software.NAME,
-            StructureSetName=algorithm_name(result),
-            StructureSetDate=dataset.InstanceCreationDate,
-            StructureSetTime=dataset.InstanceCreationTime,
+            StructureSetLabel=_label(result),
+            StructureSetName=instance.marked(algorithm_name(result)),
+            StructureSetDate=instance.date,
+            StructureSetTime=instance.time,
             ApprovalStatus="UNAPPROVED",
             ReferencedFrameOfReferenceSequence=[_source_images(frames, dataset.FrameOfReferenceUID)],
-            StructureSetROISequence=[_roi(result, organ, dataset.FrameOfReferenceUID) for organ in result.organs],
-            ROIContourSequence=[_roi_contours(result, frames, organ) for organ in result.organs],
-            RTROIObservationsSequence=list(map(_observation, result.organs)),
+            StructureSetROISequence=[_roi(result, instance, organ) for organ in result.organs],
+            RTROIObservationsSequence=[_observation(result, organ) for organ in result.organs],
         )
     )
-    # With explicit VRs a contour's points could take only 64 kB.
-    save_instance(result, dataset, ImplicitVRLittleEndian, path)
+    encoder, contours = Encoder(SYNTAX), "ROIContourSequence"
+    instance.write(file, SYNTAX, {contours: encoder.sequence_in_pieces(contours, _rois(encoder, result, frames))})
+
+
+def _label(result: Findings) -> str:
+    """Planning systems list structure sets by these 16 characters."""
+    return IMPLAUSIBLE if result.reasons else software.NAME + " CHECK" * bool(result.notable_codes)
 
 
 def _source_images(frames: tuple[DicomFrame, ...], frame_of_reference: str) -> Dataset:
@@ -67,44 +68,54 @@ def _source_images(frames: tuple[DicomFrame, ...], frame_of_reference: str) -> D
     return tags(FrameOfReferenceUID=frame_of_reference, RTReferencedStudySequence=[study])
 
 
-def _roi(result: Segmentation, organ: Organ, frame_of_reference: str) -> Dataset:
-    return tags(
+def _roi(result: Findings, instance: Instance, organ: Organ) -> Dataset:
+    roi = tags(
         ROINumber=organ.value,
-        ROIName=long_string(organ.name),
-        ReferencedFrameOfReferenceUID=frame_of_reference,
-        ROIGenerationAlgorithm="AUTOMATIC",
+        ROIName=organ.name,
+        ReferencedFrameOfReferenceUID=instance.dataset.FrameOfReferenceUID,
+        ROIGenerationAlgorithm=algorithm_type(result),
         ROIGenerationDescription=algorithm_name(result),
         ROIDerivationAlgorithmIdentificationSequence=algorithm(result),
     )
-
-
-def _observation(organ: Organ) -> Dataset:
-    category, kind = label_codes(organ.name)
-    return tags(
-        ObservationNumber=organ.value,
-        ReferencedROINumber=organ.value,
-        SegmentedPropertyCategoryCodeSequence=coded(category),
-        RTROIIdentificationCodeSequence=coded(kind),
-        RTROIInterpretedType="ORGAN",
-        ROIInterpreter="",
-    )
-
-
-def _roi_contours(result: Segmentation, frames: tuple[DicomFrame, ...], organ: Organ) -> Dataset:
-    roi = tags(ReferencedROINumber=organ.value, ROIDisplayColor=list(label_colour(organ.value)))
-    if found := sections(result, frames, organ):
-        roi.ContourSequence = [contour for section in found for contour in _contours(section, result.scan.affine)]
+    roi.update(instance.remarks_on(organ, "ROIDescription"))
     return roi
 
 
-def _contours(section: Section, affine: np.ndarray) -> Iterator[Dataset]:
-    image = [frame_reference(section.frame)]
+def _observation(result: Findings, organ: Organ) -> Dataset:
+    label = result.labels[organ.value]
+    is_organ = label.category in (CATEGORY_CODES["anatomy"], CATEGORY_CODES["tissue"])
+    observation = tags(
+        ObservationNumber=organ.value,
+        ReferencedROINumber=organ.value,
+        RTROIInterpretedType="ORGAN" if is_organ else "",
+        ROIInterpreter="",
+    )
+    observation.update(coded_label(label, "RTROIIdentificationCodeSequence"))
+    return observation
+
+
+def _rois(encoder: Encoder, result: Findings, frames: tuple[DicomFrame, ...]) -> Iterator[bytes]:
+    @cache
+    def on_frame(frame: DicomFrame) -> bytes:
+        return encoder.dataset(
+            tags(ContourImageSequence=[frame_reference(frame)], ContourGeometricType="CLOSED_PLANAR")
+        )
+
+    for organ in result.organs:
+        contours = [
+            on_frame(section.frame)
+            + encoder.element("NumberOfContourPoints", b"%d" % len(points))
+            + encoder.element("ContourData", b"\\".join([b"%.4f"] * points.size) % tuple(points.ravel().tolist()))
+            for section in sections(result, frames, organ)
+            for points in _polygons(section, result.scan.affine)
+        ]
+        colour = encoder.dataset(tags(ROIDisplayColor=list(result.labels[organ.value].colour)))
+        number = encoder.dataset(tags(ReferencedROINumber=organ.value))
+        yield colour + (encoder.sequence("ContourSequence", contours) if contours else b"") + number
+
+
+def _polygons(section: Section, affine: np.ndarray) -> Iterator[np.ndarray]:
     for corners in trace_contours(section.inside):
         points = np.add(corners, (section.column, section.row)) @ affine[:3, :2].T + section.frame.position
         # plastimatch drops a last point that differs from the first in z alone, so close along the most level edge.
-        points = np.roll(points, -np.abs(np.diff(points[:, 2], prepend=points[-1, 2])).argmin(), axis=0)
-        contour = tags(
-            ContourImageSequence=image, ContourGeometricType="CLOSED_PLANAR", NumberOfContourPoints=len(points)
-        )
-        add_verbatim(contour, "ContourData", "\\".join(["%.4f"] * points.size) % tuple(points.ravel().tolist()))
-        yield contour
+        yield np.roll(points, -np.abs(np.diff(points[:, 2], prepend=points[-1, 2])).argmin(), axis=0)

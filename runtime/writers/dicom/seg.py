@@ -1,64 +1,81 @@
-"""The mask as a binary DICOM Segmentation, whose frames lie on the source's."""
+"""The mask as a binary DICOM Segmentation, whose frames lie on the source's.
+
+It is written here and not by highdicom, which for a hundred labels takes gigabytes and is many times slower.
+"""
+
+import struct
+from collections.abc import Iterator
+from functools import cache
+from typing import BinaryIO
 
 import numpy as np
 from pydicom import Dataset
 from pydicom.tag import Tag
-from pydicom.uid import ExplicitVRLittleEndian, SegmentationStorage, generate_uid
+from pydicom.uid import ExplicitVRLittleEndian, SegmentationStorage
 from skimage.color import rgb2lab
 
-from runtime.readers.dicom.tags import text
 from runtime.readers.guards import quietly
 from runtime.scan import Scan
-from runtime.scan.headers import DicomFrame, DicomHeader
-from runtime.segmentation import Organ, Segmentation
-from runtime.support.files import PathLike
+from runtime.scan.headers import DicomFrame
+from runtime.segmentation import Organ
+from runtime.writers.dicom.encoding import Encoder
+from runtime.writers.dicom.instance import Instance
 from runtime.writers.dicom.source import Section, sections, source_header
 from runtime.writers.dicom.tags import (
-    add_verbatim,
     algorithm,
     algorithm_name,
+    algorithm_type,
     coded,
+    coded_label,
     decimals,
     frame_reference,
-    instance_reference,
-    long_string,
-    new_instance,
-    save_instance,
+    instance_references,
     tags,
 )
-from runtime.writers.labels import Code, label_codes, label_colour
+from runtime.writers.dicom.uids import derived_uid
+from runtime.writers.findings import IMPLAUSIBLE, Findings
+from runtime.writers.label_table import Code
 
-SERIES_NUMBER = 9001
 SEGMENTATION = Code("113076", "DCM", "Segmentation")
 SOURCE_IMAGE = Code("121322", "DCM", "Source image for image processing operation")
-LOSSY_DETAILS = ("LossyImageCompressionRatio", "LossyImageCompressionMethod")
+# A segment's number, and the segment on one frame.
+Part = tuple[int, Section]
+
+
+def segment_numbers(result: Findings) -> dict[int, int]:
+    """By mask value. The standard has segments count from 1 without a gap."""
+    return {value: number for number, value in enumerate(sorted(result.labels), start=1)}
 
 
 @quietly()
-def write_dicom_seg(result: Segmentation, path: PathLike) -> None:
-    header = source_header(result.scan)
-    frames = header.frames
-    # An absent organ gets one blank frame: a SEG needs a frame, and readers expect one for each segment.
-    blank = [Section(frames[0], np.zeros((0, 0), bool), 0, 0)]
-    parts = [(organ.value, section) for organ in result.organs for section in sections(result, frames, organ) or blank]
-    _, height, width = result.mask.shape
-    dataset = new_instance(result, frames, SegmentationStorage, "SEG", SERIES_NUMBER)
-    dataset.update(_dimensions())
-    dataset.update(_lossy_compression(frames))
+def write_dicom_seg(result: Findings, file: BinaryIO, _: str) -> None:
+    instance = Instance(result, "dicom_seg", sop_class=SegmentationStorage, modality="SEG")
+    dataset, frames, numbers = instance.dataset, instance.frames, segment_numbers(result)
+    organs = sorted(result.organs, key=lambda organ: organ.value)
+    parts = [(numbers[organ.value], section) for organ in organs for section in sections(result, frames, organ)]
+    # A SEG needs a frame, even where nothing was found.
+    parts = parts or [(1, Section(frames[0], result.mask[0, :0, :0], value=1, row=0, column=0))]
+    height, width = result.mask.shape[1:]
+    dataset.update(instance.frame_of_reference())
+    dataset.update(instance.lossy_compression())
+    dataset.update(instance.remarks_in("ImageComments"))
+    dataset.update(_dimensions(derived_uid(dataset.SOPInstanceUID, "dimensions")))
+    source_series = tags(
+        SeriesInstanceUID=frames[0].instance.SeriesInstanceUID, ReferencedInstanceSequence=instance_references(frames)
+    )
     dataset.update(
         tags(
             ImageType=["DERIVED", "PRIMARY"],
-            ContentDate=dataset.InstanceCreationDate,
-            ContentTime=dataset.InstanceCreationTime,
-            ContentLabel="SEGMENTATION",
-            ContentDescription=algorithm_name(result),
+            ContentDate=instance.date,
+            ContentTime=instance.time,
+            ContentLabel=IMPLAUSIBLE if result.reasons else "SEGMENTATION",
+            ContentDescription=instance.marked(algorithm_name(result)),
             ContentCreatorName="",
             SegmentationType="BINARY",
-            ReferencedSeriesSequence=[_source_series(frames)],
+            ReferencedSeriesSequence=[source_series],
             SegmentsOverlap="NO",
-            SegmentSequence=[_segment(result, organ) for organ in result.organs],
-            SharedFunctionalGroupsSequence=[_shared_groups(result.scan, header)],
-            PerFrameFunctionalGroupsSequence=_frame_groups(parts, frames),
+            SegmentSequence=[_segment(result, instance, organ, numbers[organ.value]) for organ in organs],
+            SharedFunctionalGroupsSequence=[_shared_groups(result.scan)],
             NumberOfFrames=len(parts),
             Rows=height,
             Columns=width,
@@ -70,35 +87,31 @@ def write_dicom_seg(result: Segmentation, path: PathLike) -> None:
             HighBit=0,
         )
     )
-    dataset.add_new("PixelData", "OB", _packed_bits([section for _, section in parts], height, width))
-    save_instance(result, dataset, ExplicitVRLittleEndian, path)
+    encoder, groups = Encoder(ExplicitVRLittleEndian), "PerFrameFunctionalGroupsSequence"
+    bulk = {
+        groups: iter(encoder.sequence_in_pieces(groups, _frame_groups(encoder, parts, frames))),
+        "PixelData": _pixel_data(encoder, [section for _, section in parts], height, width),
+    }
+    instance.write(file, bulk=bulk)
 
 
-def _source_series(frames: tuple[DicomFrame, ...]) -> Dataset:
-    instances = {frame.instance.SOPInstanceUID: frame.instance for frame in frames}.values()
-    return tags(
-        SeriesInstanceUID=frames[0].instance.SeriesInstanceUID,
-        ReferencedInstanceSequence=list(map(instance_reference, instances)),
-    )
-
-
-def _segment(result: Segmentation, organ: Organ) -> Dataset:
-    category, kind = label_codes(organ.name)
-    lab = (rgb2lab(np.array(label_colour(organ.value), np.uint8)) + np.array((0, 128, 128))) / (100, 255, 255)
-    return tags(
-        SegmentNumber=organ.value,
-        SegmentLabel=long_string(organ.name),
-        SegmentedPropertyCategoryCodeSequence=coded(category),
-        SegmentedPropertyTypeCodeSequence=coded(kind),
-        SegmentAlgorithmType="AUTOMATIC",
+def _segment(result: Findings, instance: Instance, organ: Organ, number: int) -> Dataset:
+    label = result.labels[organ.value]
+    lab = (rgb2lab(np.array(label.colour, np.uint8)) + np.array((0, 128, 128))) / (100, 255, 255)
+    segment = tags(
+        SegmentNumber=number,
+        SegmentLabel=organ.name,
+        SegmentAlgorithmType=algorithm_type(result),
         SegmentAlgorithmName=algorithm_name(result),
         SegmentationAlgorithmIdentificationSequence=algorithm(result),
-        RecommendedDisplayCIELabValue=[round(part * 0xFFFF) for part in lab.tolist()],
+        RecommendedDisplayCIELabValue=[round(part * 0xFFFF) for part in lab.clip(0, 1).tolist()],
     )
+    segment.update(coded_label(label, "SegmentedPropertyTypeCodeSequence"))
+    segment.update(instance.remarks_on(organ, "SegmentDescription"))
+    return segment
 
 
-def _dimensions() -> Dataset:
-    uid = generate_uid(None)
+def _dimensions(uid: str) -> Dataset:
     groups = {
         "ReferencedSegmentNumber": "SegmentIdentificationSequence",
         "ImagePositionPatient": "PlanePositionSequence",
@@ -112,22 +125,12 @@ def _dimensions() -> Dataset:
     )
 
 
-def _lossy_compression(frames: tuple[DicomFrame, ...]) -> Dataset:
-    """What is derived from lossy images must say so."""
-    lossy = [frame.instance for frame in frames if text(frame.instance, "LossyImageCompression") == "01"]
-    dataset = tags(LossyImageCompression="01" if lossy else "00")
-    for keyword in LOSSY_DETAILS:
-        if lossy and (value := text(lossy[0], keyword)):
-            add_verbatim(dataset, keyword, value)
-    return dataset
-
-
-def _shared_groups(scan: Scan, header: DicomHeader) -> Dataset:
-    frames = header.frames
+def _shared_groups(scan: Scan) -> Dataset:
+    header = source_header(scan)
     along_row, along_column, _ = (scan.affine[:3, :3] / scan.spacing).T
     normal = np.cross(along_row, along_column)
-    heights = np.array([frame.position for frame in frames]) @ normal
-    gaps = np.abs(np.diff(heights) if len(frames) > 1 else [scan.affine[:3, 2] @ normal])
+    heights = np.array([frame.position for frame in header.frames]) @ normal
+    gaps = np.abs(np.diff(heights) if len(heights) > 1 else [scan.affine[:3, 2] @ normal])
     (gap,) = decimals([np.median(gaps) if header.resampled else gaps.mean()])
     measures = tags(PixelSpacing=decimals(scan.spacing[1::-1]), SliceThickness=gap)
     if not header.resampled:
@@ -136,32 +139,36 @@ def _shared_groups(scan: Scan, header: DicomHeader) -> Dataset:
     return tags(PixelMeasuresSequence=[measures], PlaneOrientationSequence=[orientation])
 
 
-def _frame_groups(parts: list[tuple[int, Section]], frames: tuple[DicomFrame, ...]) -> list[Dataset]:
+def _frame_groups(encoder: Encoder, parts: list[Part], frames: tuple[DicomFrame, ...]) -> Iterator[bytes]:
     used = {section.frame for _, section in parts}
     ranks = {frame: rank for rank, frame in enumerate(filter(used.__contains__, frames), start=1)}
     purpose, derivation = coded(SOURCE_IMAGE), coded(SEGMENTATION)
-    groups = []
-    for value, (frame, *_) in parts:
+
+    @cache
+    def of_frame(frame: DicomFrame) -> tuple[bytes, bytes]:
         source = frame_reference(frame)
         source.update(tags(PurposeOfReferenceCodeSequence=purpose, SpatialLocationsPreserved="YES"))
-        groups.append(
-            tags(
-                DerivationImageSequence=[tags(SourceImageSequence=[source], DerivationCodeSequence=derivation)],
-                FrameContentSequence=[tags(DimensionIndexValues=[value, ranks[frame]])],
-                PlanePositionSequence=[tags(ImagePositionPatient=decimals(frame.position))],
-                SegmentIdentificationSequence=[tags(ReferencedSegmentNumber=value)],
-            )
-        )
-    return groups
+        origin = tags(DerivationImageSequence=[tags(SourceImageSequence=[source], DerivationCodeSequence=derivation)])
+        place = tags(PlanePositionSequence=[tags(ImagePositionPatient=decimals(frame.position))])
+        return encoder.dataset(origin), encoder.dataset(place)
+
+    for number, section in parts:
+        origin, place = of_frame(section.frame)
+        indices = encoder.element("DimensionIndexValues", struct.pack("<II", number, ranks[section.frame]))
+        segment = encoder.element("ReferencedSegmentNumber", struct.pack("<H", number))
+        content = encoder.sequence("FrameContentSequence", [indices])
+        yield origin + content + place + encoder.sequence("SegmentIdentificationSequence", [segment])
 
 
-def _packed_bits(found: list[Section], height: int, width: int) -> bytes:
-    """Frames follow each other with no padding. Any eight of them end on a whole byte."""
-    packed = []
+def _pixel_data(encoder: Encoder, found: list[Section], height: int, width: int) -> Iterator[bytes]:
+    """Frames of one bit a pixel follow each other with no padding. Any eight of them end on a whole byte."""
+    length = -(-len(found) * height * width // 8)
+    yield encoder.head("PixelData", length + length % 2, "OB")
     for start in range(0, len(found), 8):
         eight = found[start : start + 8]
         planes = np.zeros((len(eight), height, width), bool)
-        for plane, (_, inside, row, column) in zip(planes, eight, strict=True):
-            plane[row : row + inside.shape[0], column : column + inside.shape[1]] = inside
-        packed.append(np.packbits(planes, bitorder="little").tobytes())
-    return b"".join(packed)
+        for plane, section in zip(planes, eight, strict=True):
+            rows, columns = section.labels.shape
+            plane[section.row : section.row + rows, section.column : section.column + columns] = section.inside
+        yield np.packbits(planes, bitorder="little").tobytes()
+    yield bytes(length % 2)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from runtime.errors import OutputError
-from runtime.readers.guards import quietly
+from runtime.readers.dicom.tags import text
 from runtime.scan import Scan
 from runtime.scan.headers import DicomFrame, DicomHeader
 from runtime.segmentation import Organ, Segmentation
@@ -14,25 +14,29 @@ NEEDED_UIDS = ("StudyInstanceUID", "SeriesInstanceUID", "SOPClassUID", "SOPInsta
 
 
 class Section(NamedTuple):
-    """An organ on one source frame. `inside[0, 0]` is the frame's pixel at `row` and `column`."""
+    """An organ's box on one source frame. `labels[0, 0]` is the mask at the frame's `row` and `column`."""
 
     frame: DicomFrame
-    inside: np.ndarray
+    labels: np.ndarray
+    value: int
     row: int
     column: int
 
+    @property
+    def inside(self) -> np.ndarray:
+        return self.labels == self.value
 
-@quietly()
+
 def source_header(scan: Scan) -> DicomHeader:
     """The scan's header, if an output can refer to each of its frames."""
     if not isinstance(scan.header, DicomHeader):
-        raise OutputError("DICOM SEG and RTSTRUCT refer to source slices, and this scan was not read from DICOM")
+        raise OutputError("DICOM outputs refer to source slices, and this scan was not read from DICOM")
     frames = scan.header.frames
     for keyword in NEEDED_UIDS:
-        if not all(frame.instance.get(keyword) for frame in frames):
-            raise OutputError(f"DICOM SEG and RTSTRUCT refer to source slices by UID, and these have no {keyword}")
-    if len({(frame.instance.SOPInstanceUID, frame.number) for frame in frames}) < len(frames):
-        raise OutputError("DICOM SEG and RTSTRUCT refer to source slices by UID, and these share a SOPInstanceUID")
+        if not all(text(frame.instance, keyword) for frame in frames):
+            raise OutputError(f"DICOM outputs refer to source slices by UID, and these have no {keyword}")
+    if len({(text(frame.instance, "SOPInstanceUID"), frame.number) for frame in frames}) < len(frames):
+        raise OutputError("DICOM outputs refer to source slices by UID, and these share a SOPInstanceUID")
     return scan.header
 
 
@@ -42,9 +46,10 @@ def sections(result: Segmentation, frames: tuple[DicomFrame, ...], organ: Organ)
         return []
     slices, rows, columns = organ.box
     to_z = np.linalg.inv(result.scan.affine)[2]
-    found = []
-    for frame in frames:
-        z = round(to_z @ (*frame.position, 1))
-        if slices.start <= z < slices.stop and (inside := result.mask[z, rows, columns] == organ.value).any():
-            found.append(Section(frame, inside, rows.start, columns.start))
-    return found
+    nearest = np.rint(np.array([frame.position for frame in frames]) @ to_z[:3] + to_z[3]).astype(int).tolist()
+    crossed = (
+        Section(frame, result.mask[z, rows, columns], value=organ.value, row=rows.start, column=columns.start)
+        for frame, z in zip(frames, nearest, strict=True)
+        if slices.start <= z < slices.stop
+    )
+    return [section for section in crossed if section.inside.any()]

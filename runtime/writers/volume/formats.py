@@ -1,13 +1,9 @@
-"""Voxels on a scan's grid, as NIfTI, NRRD or MetaImage.
+"""Each volume format's bytes, in pieces. `channels` is [channel, z, y, x], and `note` a line of ASCII or ""."""
 
-All three hold any affine, shear included. The files are written here and not by ITK, which needs a
-copy of the volume, compresses several times more slowly, and prints its errors.
-"""
-
-import os
+import struct
 import sys
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, BinaryIO
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 from isal import isal_zlib
@@ -15,9 +11,6 @@ from isal import isal_zlib
 from runtime.scan import Scan
 from runtime.scan.headers import NiftiHeader
 from runtime.scan.spaces import FLIP_RAS_LPS
-from runtime.segmentation import Segmentation
-from runtime.support.endings import ending_of
-from runtime.support.files import PathLike, atomic_output
 
 if TYPE_CHECKING:
     from nibabel import Nifti1Header
@@ -35,48 +28,19 @@ META_TYPES = {
     **{"u1": "UCHAR", "u2": "USHORT", "u4": "UINT", "u8": "ULONG_LONG"},
 }
 ZLIB, GZIP = isal_zlib.MAX_WBITS, 16 + isal_zlib.MAX_WBITS
-MASKED_OUT_HU = -1024
+MGH_TYPES = {"u1": "u1", "i1": ">i2", "i2": ">i2", "u2": ">i4", "i4": ">i4"}
+MGH_HEADER_BYTES, MGH_FOOTER_BYTES, MGH_COMMAND_TAG = 90, 20, 3
 
 
-def write_mask(result: Segmentation, path: PathLike) -> None:
-    write_volume(result.scan, result.mask[None], path)
-
-
-def write_probabilities(result: Segmentation, path: PathLike) -> None:
-    assert result.probabilities is not None
-    write_volume(result.scan, result.probabilities, path)
-
-
-def write_masked(result: Segmentation, path: PathLike) -> None:
-    voxels, box = result.scan.voxels, result.box
-    holds_air = result.is_ct and np.can_cast(np.int16, voxels.dtype)
-    masked = np.full_like(voxels, MASKED_OUT_HU if holds_air else 0)
-    if box:
-        np.copyto(masked[box], voxels[box], where=result.mask[box] > 0)
-    write_volume(result.scan, masked[None], path)
-
-
-def write_volume(scan: Scan, channels: np.ndarray, path: PathLike) -> None:
-    """`channels` is [channel, z, y, x]. One channel makes a plain 3D file."""
-    ending = ending_of(os.fspath(path))
-    with atomic_output(path, scan.files) as partial, partial.open("wb") as file:
-        if ending == ".nrrd":
-            _write_nrrd(file, scan, channels)
-        elif ending == ".mha":
-            _write_metaimage(file, scan, channels)
-        else:
-            parts = _nifti_parts(scan, channels)
-            file.writelines(_deflated(parts, GZIP) if ending == ".nii.gz" else parts)
-
-
-def _deflated(parts: Iterable[bytes], container: int) -> Iterator[bytes]:
+def deflated(parts: Iterable[bytes], container: int) -> Iterator[bytes]:
     compressor = isal_zlib.compressobj(1, wbits=container)
     yield from map(compressor.compress, parts)
     yield compressor.flush()
 
 
-def _nifti_parts(scan: Scan, channels: np.ndarray) -> Iterator[bytes]:
+def nifti_parts(scan: Scan, channels: np.ndarray, note: str) -> Iterator[bytes]:
     header = _nifti_header(scan, channels)
+    header["descrip"] = note.encode()
     yield header.binaryblock.ljust(header.get_data_offset(), b"\0")
     for volume in channels:
         yield from (plane.tobytes() for plane in volume)
@@ -113,7 +77,7 @@ def _joined(values: Iterable[object], separator: str = " ") -> str:
     return separator.join(map(str, values))
 
 
-def _write_nrrd(file: BinaryIO, scan: Scan, channels: np.ndarray) -> None:
+def nrrd_parts(scan: Scan, channels: np.ndarray, fields: Mapping[str, str]) -> Iterator[bytes]:
     *directions, origin = (f"({_joined(column, ',')})" for column in scan.affine[:3].T.tolist())
     axes = [(size, "domain", direction) for size, direction in zip(scan.voxels.shape[::-1], directions, strict=True)]
     if len(channels) > 1:
@@ -129,15 +93,22 @@ def _write_nrrd(file: BinaryIO, scan: Scan, channels: np.ndarray) -> None:
         f"space directions: {vectors}\n"
         f"space origin: {origin}\n"
         f"endian: {sys.byteorder}\n"
-        "encoding: gzip\n\n"
+        "encoding: gzip\n"
     )
-    file.write(header.encode())
-    file.writelines(_deflated(_interleaved(channels), GZIP))
+    own = "".join(f"{key}:={_one_nrrd_line(value)}\n" for key, value in fields.items())
+    yield f"{header}{own}\n".encode()
+    yield from deflated(_interleaved(channels), GZIP)
 
 
-def _write_metaimage(file: BinaryIO, scan: Scan, channels: np.ndarray) -> None:
-    data = list(_deflated(_interleaved(channels), ZLIB))
+def _one_nrrd_line(text: str) -> str:
+    return "".join(letter if letter.isprintable() else " " for letter in text).replace("\\", "\\\\")
+
+
+def metaimage_parts(scan: Scan, channels: np.ndarray, note: str) -> Iterator[bytes]:
+    data = list(deflated(_interleaved(channels), ZLIB))
+    comment = f"Comment = {note}\n" if note else ""
     header = (
+        f"{comment}"
         "ObjectType = Image\n"
         "NDims = 3\n"
         "BinaryData = True\n"
@@ -152,4 +123,20 @@ def _write_metaimage(file: BinaryIO, scan: Scan, channels: np.ndarray) -> None:
         f"ElementType = MET_{META_TYPES[channels.dtype.str[1:]]}\n"
         "ElementDataFile = LOCAL\n"
     )
-    file.writelines([header.encode(), *data])
+    yield header.encode()
+    yield from data
+
+
+def mgh_parts(scan: Scan, channels: np.ndarray, note: str) -> Iterator[bytes]:
+    from nibabel import MGHImage
+
+    dtype = np.dtype(MGH_TYPES.get(channels.dtype.str[1:], ">f4"))
+    shape = channels.shape[::-1] if len(channels) > 1 else scan.voxels.shape[::-1]
+    header = MGHImage(np.broadcast_to(np.zeros((), dtype), shape), FLIP_RAS_LPS @ scan.affine).header
+    yield header.binaryblock[:MGH_HEADER_BYTES].ljust(header.get_data_offset(), b"\0")
+    for volume in channels:
+        yield from (plane.astype(dtype).tobytes() for plane in volume)
+    yield bytes(MGH_FOOTER_BYTES)
+    if note:
+        # FreeSurfer lists this tag among the commands that made the file.
+        yield struct.pack(">iq", MGH_COMMAND_TAG, len(note) + 1) + note.encode() + b"\0"
