@@ -38,6 +38,10 @@ def assert_same_scan(found, expected):
     np.testing.assert_allclose(found.affine, expected.affine, atol=1e-4)
 
 
+def codes(scan):
+    return [warning.code for warning in scan.warnings]
+
+
 def decimals(values):
     return [format_number_as_ds(float(value)) for value in values]
 

@@ -8,6 +8,7 @@ import pytest
 from scipy.ndimage import map_coordinates
 
 from runtime import ScanError, read_scan
+from tests.dicom_series import codes
 
 CASE_COUNT = 45
 CAUSES = {
@@ -22,7 +23,17 @@ CAUSES = {
     "nii_truncated_gz": r"ct\.nii\.gz is cut short",
     "mhd_data_file_missing": r"ct scan\.zraw.*missing",
 }
-WARNINGS = {"dcm_missing_slice": "missing", "analyze_big_endian": "left and right", "nii_float_nan": "NaN"}
+# Every other case must give none.
+WARNINGS = {
+    "analyze_big_endian": {"orientation_assumed"},
+    "dcm_duplicate_slice": {"set_aside"},
+    "dcm_ge_tilt_uneven": {"uneven_slices"},
+    "dcm_localizer_in_series": {"set_aside"},
+    "dcm_missing_slice": {"slices_missing"},
+    "dcm_philips_cd_export": {"set_aside"},
+    "nii_float_nan": {"missing_values"},
+    "png_stack_unpadded": {"orientation_assumed"},
+}
 
 
 @pytest.fixture(scope="module")
@@ -51,11 +62,11 @@ def test_case(cases, index, capfd, recwarn, caplog):
     else:
         scan = read_scan(case["path"], **case.get("options", {}))
         assert_points_match(scan, case)
-        assert np.isfinite(scan.voxels).all()
-        assert WARNINGS.get(case["id"], "") in " ".join(scan.warnings)
+        assert set(codes(scan)) == WARNINGS.get(case["id"], set())
+        assert np.isfinite(scan.voxels).all() == ("missing_values" not in codes(scan))
         assert scan.files and all(file.is_file() for file in scan.files)
-        if "air_points" in case:
-            assert (values_at(scan, case["air_points"]) < -900).all()
+        if "air_points" in case:  # NIfTI does not say that it is CT, so only the model can make air of them.
+            assert np.isnan(values_at(scan, case["air_points"])).all()
     assert capfd.readouterr() == ("", "")
     assert not recwarn.list and not caplog.records
 

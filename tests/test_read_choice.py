@@ -78,7 +78,7 @@ def test_acquisitions_that_make_up_one_volume_stay_together(modality, numbers):
 
 
 def test_phases_that_nothing_tells_apart_are_refused():
-    tags = ONE_SERIES | {"SOPInstanceUID": "1.2.3"}
+    tags = ONE_SERIES | {"SOPInstanceUID": "1.2.3", "FrameOfReferenceUID": "1.2.5"}
     assert "no tag tells them apart" in refusal(series_of(FIRST, **tags) + series_of(SECOND, **tags))
 
 

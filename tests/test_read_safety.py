@@ -9,22 +9,33 @@ import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import nibabel
 import numpy as np
 import pytest
 import SimpleITK
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from pydicom import uid
 
 from runtime import ScanError, read_scan
 from runtime.readers import entries, guards
-from tests.dicom_series import ENCODERS, assert_same_scan, enhanced_of, noise_scan, save_series, series_of, transcoded
+from tests.dicom_series import (
+    ENCODERS,
+    assert_same_scan,
+    codes,
+    enhanced_of,
+    noise_scan,
+    save_series,
+    series_of,
+    transcoded,
+)
 from tests.processes import run
-from tests.test_read_volumes import itk_image, save_nifti, save_pngs
+from tests.test_read_volumes import RAS_AFFINE, itk_image, save_nifti, save_pngs
 
 SCAN = noise_scan((3, 9, 11))
 SYNTAXES = {syntax.keyword: syntax for syntax in (*uid.UncompressedTransferSyntaxes, uid.RLELossless, *ENCODERS)}
-KINDS = [*SYNTAXES, "enhanced", "zip", "png", "nii", "nii.gz", "hdr", "nrrd", "nhdr", "mha", "mhd"]
+KINDS = [*SYNTAXES, "enhanced", "zip", "png", "nii", "nii.gz", "hdr", "nrrd", "nhdr", "mha", "mhd", "mgz"]
+CHECKSUMMED = ("nii.gz", "mgz", "png")
 EDITS = st.lists(st.tuples(st.integers(0, 9999), st.binary(min_size=1, max_size=4)), min_size=1, max_size=4)
 
 
@@ -40,7 +51,10 @@ def save_sample(kind, folder):
     if kind == "png":
         save_pngs(folder, range(6))
         return folder / "slice_1.png"
-    SimpleITK.WriteImage(itk_image(SCAN), folder / f"scan.{kind}", True)
+    if kind == "mgz":
+        nibabel.MGHImage(SCAN.voxels.T, RAS_AFFINE).to_filename(folder / "scan.mgz")
+    else:
+        SimpleITK.WriteImage(itk_image(SCAN), folder / f"scan.{kind}", True)
     return folder / f"scan.{kind}"
 
 
@@ -54,9 +68,13 @@ def run_python(code, *arguments):
 def test_a_mutated_scan_is_read_or_refused_in_silence(tmp_path, kind, capfd, recwarn, caplog):
     path = save_sample(kind, tmp_path)
     original = path.read_bytes()
+    options = {"spacing": (1, 1, 1) if kind == "png" else None}
+    whole, outcomes = read_scan(tmp_path, **options), set()
     caplog.clear()
 
     @settings(suppress_health_check=[HealthCheck.too_slow])
+    @example([], None)
+    @example([], len(original) // 2)
     @given(EDITS, st.none() | st.integers(0, len(original)))
     def check(edits, length):
         mutated = bytearray(original)
@@ -65,15 +83,36 @@ def test_a_mutated_scan_is_read_or_refused_in_silence(tmp_path, kind, capfd, rec
             mutated[start : start + len(replacement)] = replacement
         path.write_bytes(mutated[:length])
         try:
-            scan = read_scan(tmp_path, spacing=(1, 1, 1) if kind == "png" else None)
+            scan = read_scan(tmp_path, **options)
         except ScanError as error:
-            assert len(str(error).splitlines()) == 1
+            assert len(str(error).splitlines()) == 1 and mutated[:length] != original
+            outcomes.add("refused")
         else:
-            assert np.isfinite(scan.voxels).all()
+            assert np.isfinite(scan.voxels).all() or "missing_values" in codes(scan)
+            if kind in CHECKSUMMED or mutated[:length] == original:
+                assert_same_scan(scan, whole)
+            outcomes.add("read")
 
     check()
+    assert outcomes == {"read", "refused"}
     assert capfd.readouterr() == ("", "")
     assert not recwarn.list and not caplog.records
+
+
+@pytest.mark.parametrize("kind", ["ExplicitVRLittleEndian", "enhanced", "nii"])
+def test_a_changed_value_changes_that_voxel_and_nothing_else(tmp_path, kind):
+    path = save_sample(kind, tmp_path)
+    original = path.read_bytes()
+
+    @given(st.integers(1, SCAN.voxels[0].size))
+    def check(from_end):
+        mutated = bytearray(original)
+        mutated[-2 * from_end] ^= 1
+        path.write_bytes(mutated)
+        scan = read_scan(tmp_path)
+        assert np.abs(scan.voxels - SCAN.voxels).sum() == 1 and not scan.warnings
+
+    check()
 
 
 def test_a_zip_with_a_wrong_checksum_is_refused(tmp_path):

@@ -10,7 +10,7 @@ import SimpleITK
 from PIL import Image
 
 from runtime import Scan, ScanError, read_scan
-from tests.dicom_series import assert_same_scan, noise_scan
+from tests.dicom_series import assert_same_scan, codes, noise_scan
 
 SCAN = noise_scan()
 RAS_AFFINE = np.diag([-1, -1, 1, 1]) @ SCAN.affine
@@ -92,11 +92,73 @@ def test_nifti_scaling_stays_compact(tmp_path, slope, dtype):
     np.testing.assert_array_equal(voxels, SCAN.voxels * float(slope) - 7)
 
 
-@pytest.mark.parametrize(("lowest", "background"), [(-120, -1000), (-1024, -1024), (5, 0)])
-def test_nan_becomes_background(tmp_path, lowest, background):
+@pytest.mark.parametrize("lowest", [-1024, -120, 5])
+def test_missing_values_stay_nan_whatever_the_other_values_suggest(tmp_path, lowest):
     voxels = np.full((2, 3, 4), lowest, np.float32)
-    voxels[1, 2, :2] = np.nan, np.inf
-    assert read_scan(save_nifti(tmp_path / "a.nii", voxels)).voxels[1, 2].tolist() == [background] * 2 + [lowest] * 2
+    voxels[1, 2, :3] = np.nan, np.inf, -np.inf
+    scan = read_scan(save_nifti(tmp_path / "a.nii", voxels))
+    np.testing.assert_array_equal(scan.voxels, np.where(np.isfinite(voxels), voxels, np.nan))
+    assert codes(scan) == ["missing_values"]
+    with pytest.raises(ScanError, match="holds no values"):
+        read_scan(save_nifti(tmp_path / "a.nii", voxels * np.nan))
+
+
+def test_missing_values_are_air_where_the_source_says_that_it_is_ct():
+    image = itk_image(Scan(np.array([[[np.nan, 40]], [[np.inf, 50]]]), np.eye(4)))
+    image.SetMetaData("0008|0060", "CT")
+    scan = read_scan(image)
+    assert scan.voxels.ravel().tolist() == [-1000, 40, -1000, 50] and codes(scan) == ["missing_values"]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"dim": [4, 11, 9, 6, 0, 0, 0, 0]},
+        {"dim": [5, 11, 9, 6, 1, 0, 1, 1]},
+        {"scl_slope": 1, "scl_inter": np.nan},
+        {"qform_code": 1, "srow_x": 0, "srow_y": 0, "srow_z": 0},
+        {"qform_code": 1, "srow_y": np.nan},
+        {"pixdim": 1},
+    ],
+)
+def test_a_flaw_that_leaves_no_doubt_is_read_and_not_handed_on(tmp_path, fields):
+    scan = read_scan(save_nifti(tmp_path / "a.nii", **fields))
+    assert_same_scan(scan, SCAN)
+    assert not scan.warnings
+    np.testing.assert_allclose(scan.header.fields.get_best_affine(), RAS_AFFINE, atol=1e-4)
+
+
+@pytest.mark.parametrize("qform_code", [0, 1])
+def test_two_voxel_sizes_are_refused_with_both(tmp_path, qform_code):
+    identity = dict(zip(("srow_x", "srow_y", "srow_z"), np.eye(4), strict=False))
+    with pytest.raises(ScanError, match=r"1 x 1 x 1 in its sform and 0\.5 x 0\.9 x 2\.5"):
+        read_scan(save_nifti(tmp_path / "a.nii", qform_code=qform_code, **identity))
+
+
+@pytest.mark.parametrize("stated", [2, 2.5], ids=["across the slices", "along the table"])
+def test_a_sheared_sform_agrees_with_either_slice_distance(tmp_path, stated):
+    rows = {"srow_x": (1, 0, 0, 0), "srow_y": (0, 1, 1.5, 0), "srow_z": (0, 0, 2, 0)}
+    path = save_nifti(tmp_path / "a.nii", qform_code=1, pixdim=[1, 1, 1, stated, 1, 1, 1, 1], **rows)
+    assert read_scan(path).spacing == (1, 1, 2.5)
+
+
+@pytest.mark.parametrize("ending", ["mgz", "mgh"])
+@pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.int32, np.float32])
+def test_what_freesurfer_stores_is_read(tmp_path, ending, dtype):
+    path, voxels = tmp_path / f"a.{ending}", SCAN.voxels.astype(dtype)
+    nibabel.MGHImage(voxels.T, RAS_AFFINE).to_filename(path)
+    assert_same_scan(read_scan(path), Scan(voxels, SCAN.affine))
+    path.write_bytes(path.read_bytes()[:-120])
+    with pytest.raises(ScanError, match="cut short"):
+        read_scan(path)
+
+
+def test_mgh_without_geometry_or_with_several_volumes_is_refused(tmp_path):
+    whole = nibabel.MGHImage(SCAN.voxels.T, RAS_AFFINE).to_bytes()
+    with pytest.raises(ScanError, match="no voxel size"):
+        read_scan(whole[:28] + bytes(2) + whole[30:])
+    with pytest.raises(ScanError, match="4D"):
+        read_scan(nibabel.MGHImage(np.zeros((2, 3, 4, 5), np.uint8), RAS_AFFINE).to_bytes())
 
 
 @pytest.mark.parametrize(
@@ -181,7 +243,7 @@ def test_objects_in_memory():
     scan = read_scan(image)
     assert_same_scan(scan, SCAN)
     assert scan.modality == "MR" and read_scan(SCAN) is SCAN
-    for source in (SCAN.voxels, None, [], ["a.nii"]):
+    for source in (SCAN.voxels, None, [], {"a.nii": 1}, ["a.nii", 1]):
         with pytest.raises(ScanError, match=r"Scan\(voxels, affine\)"):
             read_scan(source)
 

@@ -5,7 +5,7 @@ import os
 import re
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path, PurePosixPath
@@ -31,7 +31,7 @@ class Entry:
         return Entry(path)
 
     @property
-    def on_disk(self) -> Path:
+    def on_disk(self) -> Path | None:
         return self.path
 
     @property
@@ -67,13 +67,39 @@ class Entry:
 
 
 @dataclass(frozen=True)
+class InMemory(Entry):
+    """A file's content. Its path is only what messages call it. `origin` is the file that it was read from."""
+
+    content: bytes = field(compare=False, repr=False)
+    origin: Path | None = field(default=None, repr=False)
+
+    @property
+    def on_disk(self) -> Path | None:
+        return self.origin
+
+    @property
+    def size(self) -> int:
+        return len(self.content)
+
+    def open(self) -> IO[bytes]:
+        stream: Any = io.BytesIO(self.content)
+        return io.BufferedReader(stream)
+
+    def beside(self, name: str) -> Entry | None:
+        return None
+
+    def neighbours(self) -> list[Entry]:
+        return [self]
+
+
+@dataclass(frozen=True)
 class Member(Entry):
     """A file in a zip. Its path continues the zip's own."""
 
     archive: "Archive" = field(compare=False, repr=False)
 
     @property
-    def on_disk(self) -> Path:
+    def on_disk(self) -> Path | None:
         return self.archive.file.on_disk
 
     @property
@@ -125,7 +151,7 @@ class Archive:
 
 def files_of(*entries: Entry) -> tuple[Path, ...]:
     """What no output may replace."""
-    return tuple(dict.fromkeys(entry.on_disk for entry in entries))
+    return tuple(dict.fromkeys(filter(None, (entry.on_disk for entry in entries))))
 
 
 def walk(folder: Path, on_error: Callable[[OSError], None]) -> Iterator[list[Entry]]:
@@ -160,13 +186,6 @@ def folder_entries(folder: Path, *, nested: bool = True) -> list[Entry]:
         entries += files
         _check_count(subfolders + len(entries), folder)
     return sorted(entries, key=str)
-
-
-@contextmanager
-def zip_entries(path: Path) -> Iterator[list[Entry]]:
-    """The members of a zip, readable while the block runs."""
-    with Archive(Entry(path)) as archive:
-        yield archive.entries
 
 
 def _checked_index(file: Entry, members: list[zipfile.ZipInfo]) -> dict[Path, zipfile.ZipInfo]:

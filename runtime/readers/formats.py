@@ -1,6 +1,7 @@
 """Which format a file is in, told without importing any format's library."""
 
 import re
+import zlib
 from collections import defaultdict
 
 from runtime.errors import ScanError
@@ -9,10 +10,20 @@ from runtime.readers.guards import refusing
 from runtime.support.endings import ENDINGS, Format, ending_of
 
 DICOM_MARK, DICOM_PREAMBLE_BYTES = b"DICM", 128
+GZIP_MARK = b"\x1f\x8b"
 
 # Without the preamble, a file opens with the mark, the file meta, or an early tag of group 8 in either byte order.
 _BARE_DICOM = re.compile(rb"DICM|\x02\x00[\x00-\x02]\x00|\x08\x00[\x00-\x18]\x00|\x00\x08\x00[\x00-\x18]")
 _PAIR_NAME = re.compile(r"(.*)\.(hdr|img)(\.gz)?", re.IGNORECASE)
+_HEAD_BYTES = 2**16
+_MARKS = {
+    Format.ZIP: re.compile(rb"PK(\x03\x04|\x05\x06)"),
+    Format.PNG: re.compile(rb"\x89PNG"),
+    Format.NRRD: re.compile(rb"(\xef\xbb\xbf)?NRRD000"),
+    Format.NIFTI: re.compile(rb".{344}n\+1\0|.{4}n\+2\0", re.DOTALL),
+    Format.MGH: re.compile(rb"\0\0\0\x01(\0\0..){4}\0\0\0[\0-\x0a]", re.DOTALL),
+    Format.METAIMAGE: re.compile(rb"([^\0\n]*+\n)*[ \t]*DimSize[ \t]*="),
+}
 
 
 def identify(entry: Entry) -> Format | None:
@@ -25,6 +36,19 @@ def identify(entry: Entry) -> Format | None:
     if ending := ending_of(name):
         return ENDINGS[ending].format
     return Format.DICOM if _BARE_DICOM.match(head) and not name.endswith(".raw") else None
+
+
+def identify_alone(entry: Entry) -> Format | None:
+    """For a source that was given by itself, content decides where the name does not. In a folder that would
+    make scans of backups and half-finished downloads."""
+    if kind := identify(entry):
+        return kind
+    with entry.open() as stream:
+        head = stream.read(_HEAD_BYTES)
+    kinds = tuple(_MARKS)
+    if head.startswith(GZIP_MARK):
+        head, kinds = zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(head, _HEAD_BYTES), (Format.NIFTI, Format.MGH)
+    return next((kind for kind in kinds if _MARKS[kind].match(head)), None)
 
 
 def by_format(entries: list[Entry]) -> defaultdict[Format | None, list[Entry]]:

@@ -10,7 +10,7 @@ import numpy as np
 from runtime.caveats import Caveat
 from runtime.readers.description import VolumeInfo, plane_name
 from runtime.readers.options import Options
-from runtime.readers.values import with_finite_values
+from runtime.readers.values import with_missing_values
 from runtime.scan import Scan, checked_affine
 from runtime.scan.headers import NiftiHeader
 
@@ -52,4 +52,4 @@ class OneVolume:
         scan = Scan(
             self.load(), affine, modality=self.modality, header=self.header, files=self.files, warnings=self.warnings
         )
-        return with_finite_values(scan)
+        return with_missing_values(scan)

@@ -1,10 +1,10 @@
 """What the caller says about how to read a scan."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from runtime.errors import ScanError
+from runtime.support.cpu import usable_cores
 from runtime.support.endings import Format
 from runtime.support.threads import check_threads
 
@@ -23,7 +23,7 @@ class Options:
 
     @property
     def decoding_threads(self) -> int:
-        return min(self.threads or os.cpu_count() or 1, MAX_THREADS)
+        return min(self.threads or usable_cores(), MAX_THREADS)
 
     def check(self, kind: Format | None, name: object) -> None:
         if self.series is not None and kind is not Format.DICOM:

@@ -9,15 +9,18 @@ from types import ModuleType
 from runtime.errors import ScanError
 from runtime.readers.description import VolumeInfo
 from runtime.readers.entries import Archive, Entry, Member, folder_entries
-from runtime.readers.formats import by_format, identify, is_image_of_pair
+from runtime.readers.formats import by_format, identify_alone, is_image_of_pair
 from runtime.readers.guards import refusing
 from runtime.readers.holding import Holding
 from runtime.readers.options import Options
 from runtime.scan import Scan
 from runtime.support.endings import Format
 
-VOLUME_READERS = {Format.NIFTI: "nifti", Format.NRRD: "nrrd", Format.METAIMAGE: "metaimage"}
-_FORMATS = "DICOM, NIfTI (.nii, .nii.gz), Analyze (.hdr), NRRD (.nrrd, .nhdr), MetaImage (.mha, .mhd) and PNG stacks"
+VOLUME_READERS = {Format.NIFTI: "nifti", Format.NRRD: "nrrd", Format.METAIMAGE: "metaimage", Format.MGH: "mgh"}
+_FORMATS = (
+    "DICOM, NIfTI (.nii, .nii.gz), Analyze (.hdr), NRRD (.nrrd, .nhdr), MetaImage (.mha, .mhd), MGH (.mgz, .mgh) "
+    "and PNG stacks"
+)
 _MOST_LISTED = 10
 
 
@@ -43,7 +46,7 @@ def volume_reader(kind: Format) -> ModuleType:
 def open_entry(entry: Entry, options: Options, opened: ExitStack) -> Holding:
     if entry.size == 0:
         raise ScanError(f"{entry} is empty")
-    if (kind := identify(entry)) is None:
+    if (kind := identify_alone(entry)) is None:
         raise ScanError(f"{entry} is not a scan in a known format; those are {_FORMATS}")
     if kind is Format.PNG:
         raise ScanError(f"{entry} is one 2D picture: give the folder of PNG slices, and their spacing")

@@ -2,27 +2,33 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from runtime.errors import ScanError
-from runtime.readers.guards import quietly, refusing
+from runtime.readers.entries import Entry, InMemory
+from runtime.readers.formats import by_format
+from runtime.readers.guards import MAX_FILES, quietly, refusing
 from runtime.readers.holding import Holding, OneVolume
 from runtime.readers.options import Options
-from runtime.readers.paths import open_path
+from runtime.readers.paths import open_entry, open_path
 from runtime.scan import Scan
 from runtime.support.endings import Format
 from runtime.support.files import PathLike
 
 if TYPE_CHECKING:
+    from nibabel.spatialimages import SpatialImage
     from pydicom import Dataset
     from SimpleITK import Image
 
-Source: TypeAlias = "PathLike | Scan | Image | Dataset | Iterable[Dataset]"
+File: TypeAlias = "PathLike | bytes | bytearray | memoryview | IO[bytes]"
+Source: TypeAlias = "File | Scan | SpatialImage | Image | Dataset | Iterable[Dataset] | Iterable[File]"
+_BYTES = bytes | bytearray | memoryview
 
 
 @contextmanager
@@ -36,6 +42,13 @@ def open_source(source: Source, options: Options) -> Iterator[Holding]:
 def _holding(source: Any, options: Options, opened: ExitStack) -> Holding:
     if isinstance(source, str | os.PathLike):
         return open_path(_absolute(source), options, opened)
+    if _is_file(source):
+        return open_entry(_entry(source, "the data"), options, opened)
+    if is_instance(source, "nibabel.spatialimages", "SpatialImage"):
+        from runtime.readers.volumes import nibabel_image
+
+        options.check(None, "a nibabel image")
+        return nibabel_image.open_image(source)
     if isinstance(source, Scan):
         return OneVolume(
             format="Scan",
@@ -51,17 +64,55 @@ def _holding(source: Any, options: Options, opened: ExitStack) -> Holding:
         return itk_image.open_image(source)
     if isinstance(source, np.ndarray):
         raise ScanError("an array has no voxel size or orientation: pass Scan(voxels, affine)")
-    is_list = isinstance(source, Iterable) and not is_instance(source, "pydicom", "Dataset")
-    items = list(source) if is_list else [source]
+    is_list = isinstance(source, Iterable) and not isinstance(source, Mapping)
+    items = [source]
+    if is_list and not is_instance(source, "pydicom", "Dataset"):
+        items = list(islice(source, MAX_FILES + 1))
+    if len(items) > MAX_FILES:
+        raise ScanError(f"the list holds more than {MAX_FILES:,} items, which is the limit for one scan")
+    if items and all(map(_is_file, items)):
+        return _open_listed(items, options, opened)
     if items and all(is_instance(item, "pydicom", "Dataset") for item in items):
         from runtime.readers.dicom import open_datasets
 
         options.check(Format.DICOM, "DICOM datasets")
         return open_datasets(items)
     raise ScanError(
-        f"this {type(source).__name__} is not a scan: pass a path, a SimpleITK image, "
-        "one or more pydicom datasets, or Scan(voxels, affine)"
+        f"this {type(source).__name__} is not a scan: pass a path, bytes, a binary file, a nibabel or SimpleITK image, "
+        "a list of DICOM files or pydicom datasets, or Scan(voxels, affine)"
     )
+
+
+def _open_listed(files: list[Any], options: Options, opened: ExitStack) -> Holding:
+    """Only the listed files count, and none that lies beside them."""
+    entries = list(dict.fromkeys(_entry(file, f"item {index}") for index, file in enumerate(files)))
+    found = by_format(entries)
+    if found[Format.DICOM]:
+        from runtime.readers.dicom import open_files
+
+        options.check(Format.DICOM, "DICOM files")
+        return open_files(found[Format.DICOM], found[None], "the list of files")
+    if len(entries) > 1:
+        raise ScanError(f"a list of files is the slices of a DICOM series, but none of these {len(entries)} is DICOM")
+    return open_entry(entries[0], options, opened)
+
+
+def _is_file(value: object) -> bool:
+    return isinstance(value, str | os.PathLike | _BYTES) or callable(getattr(value, "read", None))
+
+
+def _entry(file: Any, name: str) -> Entry:
+    """A file object is read from where it stands to its end, and left open."""
+    if isinstance(file, str | os.PathLike):
+        return Entry.existing(_absolute(file))
+    if isinstance(file, _BYTES):
+        return InMemory(Path(name), bytes(file))
+    if isinstance(file.read(0), str):
+        raise ScanError(f'{name} comes from a file that is open as text: open it with "rb"')
+    if not (content := file.read()):
+        raise ScanError(f"{name} is empty, or its file was already read to the end")
+    origin = getattr(file, "name", None)
+    return InMemory(Path(name), content, _absolute(origin) if origin and isinstance(origin, str | Path) else None)
 
 
 def _absolute(path: PathLike) -> Path:

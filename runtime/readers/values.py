@@ -10,12 +10,23 @@ from runtime.errors import ScanError
 from runtime.scan import Scan
 from runtime.support.memory import zeros
 
-_AIR_HU = -1000
-_FAT_HU = -50
+AIR_HU = -1000
+
 _INT16 = np.iinfo(np.int16)
 
 
-def rescaled_volume(shape: tuple[int, int, int], planes: Iterable[tuple[int, np.ndarray, float, float]]) -> np.ndarray:
+def is_hounsfield(modality: str | None, units: str | None) -> bool:
+    """Whether the source itself says so."""
+    return units == "HU" or (modality == "CT" and units is None)
+
+
+def rescaled(stored: np.ndarray, slope: float, intercept: float) -> np.ndarray:
+    if slope == 1 and not intercept:
+        return stored
+    return rescaled_volume(stored.shape, ((z, plane, slope, intercept) for z, plane in enumerate(stored)))
+
+
+def rescaled_volume(shape: tuple[int, ...], planes: Iterable[tuple[int, np.ndarray, float, float]]) -> np.ndarray:
     """Stack (z, stored, slope, intercept) as int16, or as float32 once any plane needs it."""
     volume = zeros(shape, np.int16)
     filled: list[int] = []
@@ -41,19 +52,19 @@ def _fits_int16(stored: np.ndarray, slope: float, intercept: float) -> bool:
     return all(_INT16.min <= int(end) * slope + intercept <= _INT16.max for end in (stored.min(), stored.max()))
 
 
-def with_finite_values(scan: Scan) -> Scan:
-    """Overwrite NaN and infinities, which mark what lay outside the field of view, with background."""
+def with_missing_values(scan: Scan) -> Scan:
+    """NaN and infinities mark what lay outside the field of view. They become air in a CT, and NaN elsewhere."""
     if scan.voxels.dtype.kind != "f":
         return scan
     affected = [plane for plane in scan.voxels if not np.isfinite(plane).all()]
     if not affected:
         return scan
-    lowest = min(float(plane.min(where=np.isfinite(plane), initial=np.inf)) for plane in scan.voxels)
-    if lowest == np.inf:
+    # One slice of a stream may well be empty.
+    if len(scan.voxels) > 1 and not any(np.isfinite(plane).any() for plane in scan.voxels):
         raise ScanError("the scan holds no values: every voxel is NaN or infinite")
-    # Only CT goes as low as fat, and its background is air even where all the air was masked out.
-    background = min(lowest, _AIR_HU) if lowest < _FAT_HU or scan.modality == "CT" else min(lowest, 0)
+    is_ct = is_hounsfield(scan.modality, scan.units)
     for plane in affected:
-        plane[~np.isfinite(plane)] = background
-    caveat = Caveat("missing_values", f"voxels that were NaN or infinite were set to {background:g}")
+        plane[~np.isfinite(plane)] = AIR_HU if is_ct else np.nan
+    meaning = f"were set to air, {AIR_HU} HU" if is_ct else "count as background"
+    caveat = Caveat("missing_values", f"some voxels have no value (NaN, infinite or padding), and {meaning}")
     return replace(scan, warnings=(*scan.warnings, caveat))

@@ -64,6 +64,11 @@ def _checked_voxels(values: np.ndarray) -> np.ndarray:
     return np.require(voxels, dtype, ["C_CONTIGUOUS", "ALIGNED"])
 
 
+def spans_volume(affine: np.ndarray) -> bool:
+    axes = affine[:3, :3]
+    return bool(np.isfinite(affine).all() and abs(np.linalg.det(axes)) > 0.01 * np.linalg.norm(axes, axis=0).prod())
+
+
 def checked_affine(values: np.ndarray) -> np.ndarray:
     try:
         affine = np.array(values, dtype=np.float64)
@@ -71,7 +76,6 @@ def checked_affine(values: np.ndarray) -> np.ndarray:
         raise ScanError(f"the affine is not a matrix of numbers: {error}") from error
     if affine.shape != (4, 4) or not np.isfinite(affine).all() or not np.allclose(affine[3], (0, 0, 0, 1)):
         raise ScanError("the affine must be a finite 4x4 matrix whose last row is 0, 0, 0, 1")
-    axes = affine[:3, :3]
-    if abs(np.linalg.det(axes)) <= 0.01 * np.linalg.norm(axes, axis=0).prod():
+    if not spans_volume(affine):
         raise ScanError("the scan's axes do not span a volume: a spacing is zero, or two axes are parallel")
     return affine

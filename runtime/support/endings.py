@@ -9,6 +9,7 @@ class Format(Enum):
     NIFTI = "NIfTI"
     NRRD = "NRRD"
     METAIMAGE = "MetaImage"
+    MGH = "MGH"
     PNG = "PNG"
     ZIP = "zip"
 
@@ -28,6 +29,8 @@ ENDINGS = {
     ".nhdr": Ending(Format.NRRD, one_file=".nrrd"),
     ".mha": Ending(Format.METAIMAGE),
     ".mhd": Ending(Format.METAIMAGE, one_file=".mha"),
+    ".mgz": Ending(Format.MGH),
+    ".mgh": Ending(Format.MGH),
     ".png": Ending(Format.PNG),
     ".zip": Ending(Format.ZIP),
 }

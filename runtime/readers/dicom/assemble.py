@@ -7,13 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
+from runtime.caveats import Caveat
+from runtime.errors import ScanError
 from runtime.readers.dicom.frames import Frame
 from runtime.readers.dicom.geometry import describe_unevenness, frame_affine, interpolated, plane_axes, regular_grid
 from runtime.readers.dicom.pixels import is_compressed, stored_frames
-from runtime.readers.dicom.stacks import grouped
 from runtime.readers.dicom.tags import text
+from runtime.readers.dicom.values import physical_volume
+from runtime.readers.grouping import grouped
 from runtime.readers.guards import quietly, volume_shape
-from runtime.readers.values import rescaled_volume, with_finite_values
+from runtime.readers.values import with_missing_values
 from runtime.scan import Scan
 from runtime.scan.headers import DicomFrame, DicomHeader
 
@@ -27,7 +30,7 @@ def assemble(frames: list[Frame], files: Sequence[Path], warnings: Sequence[str]
     if resampled:
         warnings = (*warnings, describe_unevenness(frames))
     volume_shape((*first.shape, max(len(frames), round(indices[-1]) + 1)), "the series")
-    voxels = _voxels(frames, threads)
+    voxels, of_values = _voxels(frames, threads)
     sources = tuple(DicomFrame(frame.instance.tags, frame.number, np.array(frame.position)) for frame in frames)
     scan = Scan(
         interpolated(voxels, indices) if resampled else voxels,
@@ -35,19 +38,25 @@ def assemble(frames: list[Frame], files: Sequence[Path], warnings: Sequence[str]
         modality=text(first.instance.tags, "Modality") or None,
         header=DicomHeader(sources, resampled),
         files=tuple(dict.fromkeys(files)),
-        warnings=tuple(warnings),
-        units=first.units,
+        warnings=(*warnings, *of_values),
+        units=_units(frames),
     )
-    return with_finite_values(scan)
+    return with_missing_values(scan)
 
 
-def _voxels(frames: list[Frame], threads: int) -> np.ndarray:
+def _units(frames: list[Frame]) -> str | None:
+    stated = sorted(set(filter(None, (frame.units for frame in frames))))
+    if len(stated) > 1:
+        raise ScanError(f"the slices of the series have different units: {', '.join(map(ascii, stated[:4]))}")
+    return stated[0] if stated else None
+
+
+def _voxels(frames: list[Frame], threads: int) -> tuple[np.ndarray, list[Caveat]]:
     decoders = _decoders(frames)
     with ThreadPoolExecutor(threads, "slabseg") as pool:
         if threads > 1 and any(is_compressed(frame.instance) for frame in frames):
             decoders = _started_ahead(decoders, pool, 2 * threads)
-        planes = ((z, decode(), frames[z].slope, frames[z].intercept) for z, decode in decoders)
-        return rescaled_volume((len(frames), *frames[0].shape), planes)
+        return physical_volume(frames, ((z, decode()) for z, decode in decoders))
 
 
 def _decoders(frames: list[Frame]) -> Decoders:

@@ -5,17 +5,19 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 
 from pydicom import Dataset
 
 from runtime.caveats import Caveat
 from runtime.errors import ScanError
+from runtime.readers.dicom.damage import Fault
 from runtime.readers.dicom.frames import Frame, NotASliceError, frames_of
-from runtime.readers.dicom.instances import Instance
-from runtime.readers.dicom.stacks import Stack, grouped, stacks_of
+from runtime.readers.dicom.instances import Instance, sop_class
+from runtime.readers.dicom.stacks import Stack, stacks_of
 from runtime.readers.dicom.tags import prose, text
 from runtime.readers.entries import Entry
+from runtime.readers.grouping import grouped
 
 _SERIES_TAGS = ("SeriesInstanceUID", "SeriesNumber", "Modality", "PatientID")
 _STAND_INS_FOR_BLANK_UID = ("StudyInstanceUID", "FrameOfReferenceUID", "SeriesDescription")
@@ -31,6 +33,12 @@ class Volume:
     @property
     def tags(self) -> Dataset:
         return self.stack.frames[0].instance.tags
+
+    @property
+    def entries(self) -> list[Entry]:
+        """The files that hold its frames."""
+        sources = dict.fromkeys(frame.instance.source for frame in self.stack.frames)
+        return [source for source in sources if isinstance(source, Entry)]
 
     @property
     def is_scout(self) -> bool:
@@ -53,28 +61,14 @@ class Volume:
         return "".join(filter(str.isprintable, f"{self.key} ({', '.join(filter(None, parts))})"))
 
 
-@dataclass(frozen=True)
-class _Fault:
-    """A file that may have been a slice. It stops only the volumes that it could belong to."""
-
-    message: str
-    series_uid: str
-    entry: Entry | None
-
-    def may_belong_to(self, volume: Volume) -> bool:
-        if self.series_uid:  # It may be cut short itself.
-            return text(volume.tags, "SeriesInstanceUID").startswith(self.series_uid)
-        return self.entry is None or self.entry.path.parent in {entry.path.parent for entry in _entries(volume)}
-
-
 @dataclass
 class Catalogue:
-    """Add the instances, then call one of `volumes`, `candidates`, `choose` and `take`, once."""
+    """Add the instances, and only then ask for volumes. Keep it to read many volumes of one series in linear time."""
 
     name: object
     instances: list[Instance] = field(default_factory=list)
     _frames: list[Frame] = field(default_factory=list)
-    _faults: list[_Fault] = field(default_factory=list)
+    _faults: list[Fault] = field(default_factory=list)
     _set_aside: Counter[str] = field(default_factory=Counter)
 
     @property
@@ -92,7 +86,7 @@ class Catalogue:
         except NotASliceError as kind:
             self._set_aside[str(kind)] += 1
         except ScanError as error:
-            self._faults.append(_Fault(str(error), text(instance.tags, "SeriesInstanceUID") if instance else "", entry))
+            self._faults.append(Fault(str(error), instance, entry))
 
     def candidates(self, named: Instance | None) -> list[Volume]:
         """All volumes, or those of the series of a file that the user named. Raises where there is none."""
@@ -107,7 +101,7 @@ class Catalogue:
         if series is None:
             meant = [volume for volume in volumes if not volume.is_scout] or volumes
             if named is not None:
-                meant = [volume for volume in volumes if named.source in _entries(volume)] or meant
+                meant = [volume for volume in volumes if named.source in volume.entries] or meant
         else:
             meant = _matching(series, volumes)
         if not meant:
@@ -115,7 +109,7 @@ class Catalogue:
         if len(meant) > 1:
             raise ScanError(f"{self.name} holds {len(meant)} volumes; choose one as the series: {_list(meant)}")
         self._check_complete(meant[0], others)
-        return meant[0].stack, self._warnings()
+        return meant[0].stack, self.warnings_of(meant[0])
 
     def take(self, key: str, others: Sequence[Entry]) -> tuple[Stack, list[Caveat]]:
         """As `choose`, for a key that was listed earlier. Its refusals quote no series' description."""
@@ -123,9 +117,16 @@ class Catalogue:
         if volume is None:
             raise ScanError(self.fault or f"{self.name} no longer holds the volume {key}")
         self._check_complete(volume, others)
-        return volume.stack, self._warnings()
+        return volume.stack, self.warnings_of(volume)
 
     def volumes(self) -> list[Volume]:
+        return self._volumes
+
+    @cached_property
+    def _volumes(self) -> list[Volume]:
+        if self._faults:
+            image_classes = {sop_class(frame.instance.tags) for frame in self._frames}
+            self._faults = [fault for fault in self._faults if not fault.is_other_object(image_classes)]
         volumes = []
         identities = {instance: series_identity(instance.tags) for instance in self.instances}
         for identity, frames in grouped(self._frames, lambda frame: identities[frame.instance]).items():
@@ -133,7 +134,7 @@ class Catalogue:
                 stacks = list(stacks_of(frames))
             except ScanError as error:
                 stacks = [Stack(frames, problem=str(error))]
-            duplicates = len(frames) - sum(len(stack.frames) for stack in stacks)
+            duplicates = len(frames) - sum(len(stack.frames) + stack.shared for stack in stacks)
             deep = [stack for stack in stacks if len(stack.frames) > 1]
             are_skew = not deep and len({frame.orientation for frame in frames}) > 1
             lone = "a picture that is not parallel to the others" if are_skew else "a single 2D slice"
@@ -144,13 +145,14 @@ class Catalogue:
 
     def problem_of(self, volume: Volume, others: Sequence[Entry]) -> str | None:
         """Why the volume cannot be trusted to be whole."""
+        folders = {entry.path.parent for entry in volume.entries} if self._faults else set()
         for fault in self._faults:
-            if fault.may_belong_to(volume):
+            if fault.may_belong_to(text(volume.tags, "SeriesInstanceUID"), folders):
                 return fault.message
         if volume.stack.problem:
             return f"the series {volume.key} of {self.name} cannot be read: {volume.stack.problem}"
         # An interrupted copy leaves a file that is empty or all zeros, which only its name shows to be a slice.
-        patterns = {entry.name_pattern for entry in _entries(volume)} if others else set()
+        patterns = {entry.name_pattern for entry in volume.entries} if others else set()
         for entry in others:
             if entry.name_pattern in patterns:
                 return f"{entry} is named like a slice, but is a broken link, empty, cut short or not DICOM"
@@ -164,21 +166,17 @@ class Catalogue:
         found = "; ".join(f"{kind} ({count}x)" for kind, count in self._set_aside.items())
         return f"{self.name} holds no volume, only {found or 'DICOM objects that are not images'}"
 
-    def _warnings(self) -> list[Caveat]:
+    def warnings_of(self, volume: Volume) -> list[Caveat]:
         warnings = [Caveat("set_aside", f"set aside: {kind} ({count}x)") for kind, count in self._set_aside.items()]
         if self._faults:
             message = f"set aside: a damaged file from outside this volume ({len(self._faults)}x)"
             warnings.append(Caveat("damaged_file_set_aside", message))
-        return warnings
+        return [*warnings, *volume.stack.warnings]
 
 
 def series_identity(tags: Dataset) -> str:
     keywords = _SERIES_TAGS if text(tags, "SeriesInstanceUID") else _SERIES_TAGS + _STAND_INS_FOR_BLANK_UID
     return "\n".join(map(partial(text, tags), keywords))
-
-
-def _entries(volume: Volume) -> set[Entry]:
-    return {frame.instance.source for frame in volume.stack.frames if isinstance(frame.instance.source, Entry)}
 
 
 def _around(named: Instance, volumes: list[Volume]) -> list[Volume]:

@@ -24,7 +24,11 @@ PHASE_TAGS = {
     "ConvolutionKernel": None,
     "AcquisitionNumber": None,
     "FrameAcquisitionNumber": "FrameContentSequence",
+    "EffectiveEchoTime": "MREchoSequence",
+    "DiffusionBValue": "MRDiffusionSequence",
+    "RescaleType": "PixelValueTransformationSequence",
 }
+_MEASURED_PHASES = ("EffectiveEchoTime", "DiffusionBValue")
 _NO_SCAN_MODALITIES = ("DOC", "KO", "PR", "REG", "RTDOSE", "RTPLAN", "RTSTRUCT", "SEG", "SR")
 _DIRECTION_TOLERANCE = 0.02
 # "US" is DICOM's "unspecified", which converters also write on ordinary CT.
@@ -57,8 +61,8 @@ class Frame:
     @property
     def units(self) -> str | None:
         """What the rescaled values measure, where the tags say so."""
-        holder = _holder(self.instance, self.groups, "PixelValueTransformationSequence")
-        stated = text(holder, "RescaleType").upper()
+        table = first_item(self.instance.tags, "ModalityLUTSequence")
+        stated = (self.phase("RescaleType") if table is None else text(table, "ModalityLUTType")).upper()[:64]
         return None if stated in _NO_UNITS else "HU" if _HOUNSFIELD.fullmatch(stated) else stated
 
     def stated_mm(self, keyword: str) -> float | None:
@@ -71,11 +75,17 @@ class Frame:
 
     def phase(self, keyword: str) -> str:
         group = PHASE_TAGS[keyword]
-        if group is None or not self.groups:
-            return text(self.instance.tags, keyword)
-        if group == "FrameTypeSequence":
+        if group == "FrameTypeSequence" and self.groups:
             group = f"{'CT' if text(self.instance.tags, 'Modality') == 'CT' else 'MR'}ImageFrameTypeSequence"
-        return text(_holder(self.instance, self.groups, group), keyword)
+        value = text(_holder(self.instance, self.groups, group) if group else self.instance.tags, keyword)
+        # With equally many decimals, labels sort as their numbers do.
+        return f"{float(value):.2f}" if value and keyword in _MEASURED_PHASES and "\\" not in value else value
+
+    @property
+    def dimensions(self) -> list[str]:
+        """An enhanced frame's index along each dimension of its instance: place, echo, time and so on."""
+        content = _holder(self.instance, self.groups, "FrameContentSequence")
+        return text(content, "DimensionIndexValues").split("\\")
 
 
 def frames_of(instance: Instance) -> list[Frame]:

@@ -4,6 +4,7 @@ import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import IO, Any
 
 from pydicom import Dataset
@@ -73,7 +74,7 @@ def from_file(entry: Entry) -> Instance | None:
         tags.file_meta = FileMetaDataset(meta)
         if _is_no_image(text(tags, "SOPClassUID")):
             return None
-        if not pixels:
+        if not pixels or not pixels[1]:
             return Instance(tags, str(entry), entry, syntax, None, 0)
         return Instance(tags, str(entry), entry, syntax, *pixels)
 
@@ -95,12 +96,22 @@ def from_dataset(dataset: Dataset, name: str) -> Instance | None:
         )
 
 
-def _is_no_image(sop_class: str) -> bool:
+def sop_class(tags: Dataset) -> str:
+    return text(tags, "SOPClassUID") or text(getattr(tags, "file_meta", tags), "MediaStorageSOPClassUID")
+
+
+def is_image_class(uid: str) -> bool:
+    return "Image Storage" in _standard_name(uid)
+
+
+def _is_no_image(uid: str) -> bool:
     """Blank, private and unknown classes get the benefit of the doubt."""
-    if not sop_class.startswith(_STANDARD_UID_ROOT):
-        return False
-    name = UID(sop_class).name
-    return "Storage" in name and "Image Storage" not in name
+    return "Storage" in _standard_name(uid) and not is_image_class(uid)
+
+
+@lru_cache(maxsize=64)
+def _standard_name(uid: str) -> str:
+    return UID(uid).name if uid.startswith(_STANDARD_UID_ROOT) else ""
 
 
 def _read_meta(stream: Any) -> Dataset:

@@ -8,11 +8,10 @@ from typing import IO, Any
 import numpy as np
 from pydicom import uid
 from pydicom.encaps import generate_frames
-from pydicom.pixels import apply_modality_lut
 
 from runtime.errors import ScanError
 from runtime.readers.dicom.instances import FLOAT_PIXEL_TAGS, UNDEFINED_LENGTH, Instance
-from runtime.readers.dicom.tags import first_item, integer
+from runtime.readers.dicom.tags import integer
 from runtime.readers.entries import Entry
 from runtime.readers.guards import refusing
 from runtime.readers.volumes.stored import read_array, verify_checksum
@@ -21,6 +20,8 @@ _END_OF_FRAGMENTS = b"\xfe\xff\xdd\xe0\0\0\0\0"
 _END_OF_IMAGE = b"\xff\xd9"
 _LONGEST_PADDING = 16
 _JPEG2000_SIZE_MARKER = b"\xff\x4f\xff\x51"
+_JPEG2000_DEPTH_OFFSET = 42
+_JPEG_LS_FRAME_MARKER = b"\xff\xf7\x00\x0b"
 _CODECS = {
     uid.RLELossless: "dicomrle",
     **dict.fromkeys(uid.JPEGTransferSyntaxes, "jpeg8"),
@@ -40,18 +41,21 @@ def stored_frames(instance: Instance, wanted: Collection[int]) -> Iterator[tuple
 
     def values_of(frame: np.ndarray | bytes) -> np.ndarray:
         with refusing(instance.name):
-            values = frame if isinstance(frame, np.ndarray) else _decode(frame, instance.syntax, shape, dtype)
-            if unused_bits > 0 and dtype.kind != "f":
+            if isinstance(frame, np.ndarray):
+                values, bits = frame, bits_stored
+            else:
+                values = _decode(frame, instance.syntax, shape, dtype)
+                bits = _precision(frame, instance.syntax) or bits_stored
+            if (unused_bits := 8 * dtype.itemsize - bits) > 0 and dtype.kind != "f":
                 # Drops overlays kept in the high bits, and extends the sign of signed values.
                 values <<= unused_bits
                 values >>= unused_bits
-            return apply_modality_lut(values, tags) if has_lut else values
+            return values
 
     with instance.pixel_data() as stream:
         shape, dtype = (integer(tags, "Rows"), integer(tags, "Columns")), _stored_type(instance)
         count = integer(tags, "NumberOfFrames") or 1
-        unused_bits = 8 * dtype.itemsize - (integer(tags, "BitsStored") or 8 * dtype.itemsize)
-        has_lut = first_item(tags, "ModalityLUTSequence") is not None
+        bits_stored = integer(tags, "BitsStored") or 8 * dtype.itemsize
         for index, frame in (
             _compressed_frames(instance, stream, count, wanted)
             if is_compressed(instance)
@@ -121,6 +125,17 @@ def _decode(encoded: bytes, syntax: str, shape: tuple[int, int], dtype: np.dtype
     values = getattr(imagecodecs, f"{codec}_decode")(encoded, out=buffer)
     _check_shape(values.shape, shape)
     return values.astype(dtype, copy=False)
+
+
+def _precision(encoded: bytes, syntax: str) -> int | None:
+    """The bits of each value, where the codestream overrules the header's BitsStored."""
+    codec = _CODECS[uid.UID(syntax)]
+    if codec == "jpeg2k":
+        depth = encoded[encoded.index(_JPEG2000_SIZE_MARKER) + _JPEG2000_DEPTH_OFFSET]
+        return depth % 128 + 1  # Its top bit is the sign.
+    if codec == "jpegls":
+        return encoded[encoded.index(_JPEG_LS_FRAME_MARKER) + len(_JPEG_LS_FRAME_MARKER)]
+    return None
 
 
 def _check_shape(found: tuple[int, ...], expected: tuple[int, int]) -> None:

@@ -1,47 +1,72 @@
 """Splits the frames of one series into stacks of parallel slices, each place taken once."""
 
 import hashlib
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import dataclass
-from itertools import pairwise
-from typing import TypeVar
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import pairwise, zip_longest
 
 import numpy as np
 
+from runtime.caveats import Caveat
 from runtime.readers.dicom.frames import PHASE_TAGS, Frame
 from runtime.readers.dicom.geometry import SAME_PLACE_MM, heights, is_even
+from runtime.readers.dicom.passes import joined_passes
 from runtime.readers.dicom.pixels import stored_frames
 from runtime.readers.dicom.tags import integer, text
 from runtime.readers.entries import Entry
+from runtime.readers.grouping import grouped
 
 _SAME_GRID = 5e-4  # In direction cosines and in mm of pixel spacing: a quarter of a pixel across 512 of them.
-
-Item = TypeVar("Item")
-Key = TypeVar("Key", bound=Hashable)
+_OWN_SPACES = Caveat(
+    "frames_of_reference_differ",
+    "each slice names a frame of reference of its own: they were taken as one",
+)
+_JOINED = Caveat("passes_joined", "the scan was taken in passes that overlap at their ends, and these were joined")
 
 
 @dataclass(frozen=True, eq=False)
 class Stack:
-    """Frames in order along their normal. `phase` says what sets it apart; `problem`, why it cannot be read."""
+    """Frames in order along their normal. `phase` says what sets it apart; `problem`, why it cannot be read.
+
+    `shared` counts the frames that were left out where one pass repeats the end of another.
+    """
 
     frames: list[Frame]
     phase: tuple[str, ...] = ()
     problem: str | None = None
-
-
-def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return dict(groups)
+    shared: int = 0
+    warnings: tuple[Caveat, ...] = ()
 
 
 def stacks_of(frames: list[Frame]) -> Iterator[Stack]:
     """In an order that depends on the tags alone. Duplicates are left out."""
+    spaces = _spaces(frames)
+    has_own_spaces = len(spaces) == len(frames) > 2  # An anonymiser gave each file new UIDs of its own.
     for parallel in _same_grids(frames):
         ordered = [parallel[index] for index in np.argsort(heights(parallel), kind="stable")]
-        yield from _phases([frame for place in _places(ordered) for frame in _distinct(place)], ())
+        distinct = [frame for place in _places(ordered) for frame in _distinct(place)]
+        if has_own_spaces:
+            yield from (replace(stack, warnings=(*stack.warnings, _OWN_SPACES)) for stack in _phases(distinct, ()))
+        elif len(spaces) > 1 and len(split := _by_space(distinct)) > 1:
+            yield from _each_phase(split, ())
+        else:
+            yield from _phases(distinct, ())
+
+
+def _spaces(frames: list[Frame]) -> dict[str, list[Frame]]:
+    """Positions can be compared only within one frame of reference. A blank one contradicts none."""
+    spaces = grouped(frames, lambda frame: text(frame.instance.tags, "FrameOfReferenceUID"))
+    return spaces if len(spaces.keys() - {""}) > 1 else {"": frames}
+
+
+def _by_space(frames: list[Frame]) -> dict[str, list[Frame]]:
+    """Labelled by a tag that makes the same groups, if there is one, since that tells a user more than a UID."""
+    spaces = _spaces(frames)
+    groups = set(map(frozenset, spaces.values()))
+    for split in (*_splits(frames), _by_turn(_places(frames)) or {}):
+        if set(map(frozenset, split.values())) == groups:
+            return split
+    return {f"frame of reference {number}": spaces[space] for number, space in enumerate(sorted(spaces), 1)}
 
 
 def _same_grids(frames: list[Frame]) -> Iterator[list[Frame]]:
@@ -80,6 +105,9 @@ def _phases(frames: list[Frame], phase: tuple[str, ...]) -> Iterator[Stack]:
     if not repeats and text(frames[0].instance.tags, "Modality") != "CT" and is_even(heights(frames)):
         yield Stack(frames, phase)
         return
+    if joined := joined_passes(frames):
+        yield Stack(joined, phase, shared=len(frames) - len(joined), warnings=(_JOINED,))
+        return
     splits = [split for split in _splits(frames) if len(split) > 1]
     split = next((split for split in splits if _overlap(split, 1 if repeats else 2)), None)
     if split is None and repeats:
@@ -88,6 +116,10 @@ def _phases(frames: list[Frame], phase: tuple[str, ...]) -> Iterator[Stack]:
         problem = "some of its positions hold several different slices, and no tag tells them apart"
         yield Stack(frames, phase, problem if repeats else None)
         return
+    yield from _each_phase(split, phase)
+
+
+def _each_phase(split: dict[str, list[Frame]], phase: tuple[str, ...]) -> Iterator[Stack]:
     for label in sorted(split, key=lambda label: (len(label), label)):
         yield from _phases(split[label], (*phase, label))
 
@@ -98,6 +130,9 @@ def _splits(frames: list[Frame]) -> Iterator[dict[str, list[Frame]]]:
         yield {
             f"{keyword} {value[:64] or 'blank'}": group for value, group in grouped(frames, values.__getitem__).items()
         }
+    for number, indices in enumerate(zip_longest(*(frame.dimensions for frame in frames)), 1):
+        index_of = dict(zip(frames, indices, strict=True))
+        yield {f"dimension {number} index {i}": group for i, group in grouped(frames, index_of.__getitem__).items()}
     folders = grouped(frames, _folder)
     yield {f"folder {number}": folders[folder] for number, folder in enumerate(sorted(folders), 1)}
 

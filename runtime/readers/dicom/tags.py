@@ -4,6 +4,7 @@ pydicom's own access validates, wraps and stores each value, which takes longer 
 pixels and changes the caller's dataset.
 """
 
+import struct
 from typing import Any
 
 from pydicom import Dataset
@@ -20,7 +21,7 @@ class _Tags(dict[str, tuple[BaseTag, str]]):
 
 
 _TAGS = _Tags()
-_BINARY_INTEGERS = ("US", "UL")
+_BINARY_NUMBERS = {"US": "H", "US or SS": "H", "UL": "I", "FL": "f", "FD": "d"}
 
 
 def text(dataset: Dataset, keyword: str) -> str:
@@ -31,12 +32,15 @@ def text(dataset: Dataset, keyword: str) -> str:
     if value is None:
         return ""
     if isinstance(value, bytes):
-        if representation in _BINARY_INTEGERS:
-            return str(int.from_bytes(value, "little" if getattr(element, "is_little_endian", True) else "big"))
+        if code := _BINARY_NUMBERS.get(representation):
+            order = "<" if getattr(element, "is_little_endian", True) else ">"
+            if representation == "US":  # Its one number is sometimes stored under a wider type.
+                return str(int.from_bytes(value, "little" if order == "<" else "big"))
+            return "\\".join(map(str, struct.unpack_from(f"{order}{len(value) // struct.calcsize(code)}{code}", value)))
         return value.decode("latin-1").strip(" \0")
     if element.is_raw:
         return ""
-    return "\\".join(map(str, value)) if isinstance(value, MultiValue) else str(value).strip()
+    return "\\".join(map(str, value)) if isinstance(value, MultiValue | list) else str(value).strip()
 
 
 def prose(dataset: Dataset, keyword: str) -> str:
@@ -57,6 +61,12 @@ def numbers(dataset: Dataset, keyword: str) -> tuple[float, ...]:
 def integer(dataset: Dataset, keyword: str, default: int = 0) -> int:
     value = text(dataset, keyword)
     return int(float(value)) if value else default
+
+
+def is_cut_short(dataset: Dataset, keyword: str) -> bool:
+    """Whether the file ended within this value."""
+    element = dataset.get_item(_TAGS[keyword][0])
+    return isinstance(element, RawDataElement) and len(element.value or b"") < element.length
 
 
 def first_item(dataset: Dataset, keyword: str) -> Dataset | None:

@@ -12,11 +12,11 @@ from isal import igzip, isal_zlib
 
 from runtime.errors import ScanError
 from runtime.readers.entries import Entry
+from runtime.readers.formats import GZIP_MARK
 from runtime.readers.guards import MAX_HEADER_BYTES, expansion_limit, refusing
 from runtime.support.memory import zeros
 
 Encoding = Literal["raw", "gzip", "zlib", "bzip2", "text"]
-GZIP_MAGIC = b"\x1f\x8b"
 
 _CHUNK_BYTES = 2**20
 _DEFLATE_BEST_RATIO = 1032
@@ -42,6 +42,11 @@ class Inflater(io.RawIOBase):
             if not data and not self._state.eof:
                 raise EOFError
         return 0
+
+
+def gzip_or_raw(entry: Entry) -> Encoding:
+    with entry.open() as stream:
+        return "gzip" if stream.read(len(GZIP_MARK)) == GZIP_MARK else "raw"
 
 
 @contextmanager
