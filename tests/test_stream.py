@@ -1,4 +1,5 @@
 import gc
+import io
 import tracemalloc
 from dataclasses import replace
 
@@ -8,9 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runtime import ModelError, OutputError, Scan, ScanError, SegmentationError, Segmenter
+from runtime import ImplausibleError, ModelError, OutputError, Scan, ScanError, SegmentationError, Segmenter, read_scan
+from runtime.model.limits import LabelLimits, Limits
 from runtime.model.spec import CleanUp, Normalisation
-from tests.dicom_series import series_of
+from tests.dicom_series import codes, enhanced_of, save_series, series_of
 from tests.models import SENSOR, tiny_model
 from tests.phantoms import slices_of
 
@@ -159,6 +161,69 @@ def test_tilted_dicom_slices_stream_into_a_seg(segmenter, tmp_path, stated):
     assert result.report()["labels"]["a"]["mean_intensity"] is None
     with pytest.raises(OutputError, match="does not keep"):
         result.save_preview(tmp_path / "preview.png")
+
+
+def streamed(segmenter, pieces):
+    stream = segmenter.stream()
+    for piece in pieces:
+        stream.push(piece)
+    return stream.finish()
+
+
+def test_a_decimal_comma_and_enhanced_slices_state_the_spacing(segmenter, tmp_path):
+    paths = save_series(series_of(series(5, slice_mm=1.6), SliceThickness="1.60"), tmp_path)
+    datasets = [pydicom.dcmread(io.BytesIO(path.read_bytes().replace(b"1.60", b"1,60"))) for path in paths]
+    enhanced = [enhanced_of([dataset]) for dataset in series_of(series(5, slice_mm=1.6))]
+    for dataset in enhanced:
+        dataset.PerFrameFunctionalGroupsSequence[0].PixelMeasuresSequence[0].SliceThickness = 1.6
+    for pieces in (datasets, enhanced):
+        np.testing.assert_allclose(streamed(segmenter, pieces).scan.affine, read_scan(pieces).affine, atol=1e-4)
+
+
+def test_the_first_slice_that_is_not_padding_shows_whether_the_scan_suits():
+    segmenter = Segmenter(tiny_model(SENSOR, spacing=(1.5, 1.5, None), modality="CT"), backend="onnxruntime")
+    scan = replace(series(6), voxels=series(6).voxels - 50)
+    scan.voxels[:2] = -3024
+    assert_same_mask(streamed(segmenter, slices_of(scan)).mask, segmenter.segment(scan).mask)
+    padding, stream = slices_of(scan)[:2], segmenter.stream()
+    with pytest.raises(ScanError, match="this scan is MR"):
+        stream.push(replace(padding[0], modality="MR"))
+    stream.push(padding[0])
+    with pytest.raises(ScanError, match="Hounsfield"):
+        stream.push(replace(padding[1], voxels=scan.voxels[2:3] + 500))
+    with pytest.raises(ScanError, match="Hounsfield"):
+        stream.finish()
+
+
+def test_the_result_keeps_the_warnings_of_its_slices(segmenter):
+    values = series(5).voxels.astype(np.float32)
+    values[0], values[2:, 3, 3] = np.nan, np.inf
+    datasets = series_of(series(5), Modality="OT", SliceThickness=2, BitsAllocated=32, RescaleIntercept=0)
+    for dataset, plane in zip(datasets, values, strict=True):
+        del dataset.PixelData
+        dataset.FloatPixelData = plane.tobytes()
+    result, whole = streamed(segmenter, datasets), segmenter.segment(datasets)
+    assert_same_mask(result.mask, whole.mask)
+    assert codes(result) == codes(whole) and codes(result).count("missing_values") == 1
+
+
+@pytest.mark.parametrize(("shift", "expected"), [(0.05, []), (0.15, ["uneven_slices"])])
+def test_what_the_reader_calls_uneven_is_so_in_a_stream(segmenter, shift, expected):
+    datasets = series_of(series(6), SliceThickness=2)
+    datasets[4].ImagePositionPatient[2] += shift
+    assert codes(streamed(segmenter, datasets).scan) == codes(read_scan(datasets)) == expected
+
+
+def test_an_implausible_mask_is_refused_unless_accepted():
+    limits = Limits(shell_mm=1e-3, removed_share=1, labels=(LabelLimits(max_ml=1e6),))
+    segmenter = Segmenter(tiny_model(SENSOR, spacing=(1.5, 1.5, None), limits=limits), backend="onnxruntime")
+    stream = segmenter.stream()
+    for piece in slices_of(series(5)):
+        stream.push(piece)
+    with pytest.raises(ImplausibleError, match="unsure of the outline"):
+        stream.finish()
+    accepted, whole = stream.finish(accept_implausible=True), segmenter.segment(series(5), accept_implausible=True)
+    assert codes(accepted)[0] == "implausible_outline" and accepted.doubt == pytest.approx(whole.doubt, rel=0.01)
 
 
 def test_what_cannot_stream_says_why(segmenter):

@@ -12,11 +12,12 @@ import numpy as np
 
 from runtime import readers
 from runtime.backends.base import Backend
-from runtime.errors import ModelError, ScanError, SegmentationError
+from runtime.errors import ModalityError, ModelError, ScanError, SegmentationError
 from runtime.model.file import Model
 from runtime.model.spec import ModelSpec
-from runtime.pipeline.run import finish
+from runtime.pipeline.finish import finish, refuse_implausible
 from runtime.pipeline.schedule import Timings, run_network
+from runtime.pipeline.shell import Shell
 from runtime.pipeline.stitch import Stitcher
 from runtime.pipeline.suitability import check_suitable
 from runtime.pipeline.view import ModelView
@@ -66,7 +67,9 @@ class Stream:
         self._masks: dict[int, np.ndarray] = {}
         self._frames: dict[int, DicomFrame] = {}
         self._files: list[Path] = []
-        self._timings = Timings()
+        self._warnings: dict[str, None] = {}
+        self._unproven: ScanError | None = None  # Why the slices so far, all of them empty, do not suit the model.
+        self._timings, self._shell = Timings(), Shell()
         self._result: Result | None = None
 
     def push(self, piece: Any) -> list[SliceMask]:
@@ -80,19 +83,19 @@ class Stream:
         with self._lock, self._timings.stage("total"):
             if self._ended:
                 raise SegmentationError("this stream has ended")
-            if self._series is None:
-                check_suitable(scan, self._spec)
-                self._series = Series(scan, self._slice_mm)
-            series = self._series
+            unproven = self._doubt_about(scan) if self._series is None or self._unproven else None
+            series = self._series or Series(scan, self._slice_mm)
             index = series.locate(scan)
             self._check_room(series, index)
             series.add(index, scan)
+            self._series, self._unproven = series, unproven
             self._pixels[index] = scan.voxels[0].copy()
             self._pending[index] = number = len(self._pending) + len(self._masks)
             if isinstance(scan.header, DicomHeader):
                 frame = scan.header.frames[0]
                 self._frames[index] = replace(frame, instance=frame.instance[:_PIXEL_GROUP])
             self._files.extend(scan.files)
+            self._warnings |= dict.fromkeys(scan.warnings)
             if number < 2:
                 self._stride = self._spec.slabs.stride(float(np.linalg.norm(series.step)))
             return self._segment_ready(series)
@@ -104,17 +107,32 @@ class Stream:
                 raise ScanError("no slice was pushed")
             if self._series.missing:
                 raise ScanError(f"{self._series.missing} slice(s) within the series are still missing")
+            if self._unproven:
+                raise self._unproven
             self._ended = True
             return self._segment_ready(self._series)
 
-    def finish(self) -> Result:
-        """The whole series' cleaned result. Its scan is `blank`, since the voxels were not kept."""
+    def finish(self, *, accept_implausible: bool = False) -> Result:
+        """The whole series' cleaned result. Its scan is `blank`, since the voxels were not kept.
+
+        An implausible mask raises `ImplausibleError`, unless it is accepted.
+        """
         with self._lock:
             self.flush()
             if self._result is None:
                 assert self._series is not None
                 self._result = self._assemble(self._series)
-            return self._result
+            return self._result if accept_implausible else refuse_implausible(self._result)
+
+    def _doubt_about(self, piece: Scan) -> ScanError | None:
+        """Raises if the slice does not suit the model. One of pure padding shows nothing, so the next one decides."""
+        try:
+            check_suitable(piece, self._spec)
+        except ScanError as error:
+            if isinstance(error, ModalityError) or len(np.unique(piece.voxels[np.isfinite(piece.voxels)])) > 1:
+                raise
+            return error
+        return None
 
     def _check_room(self, series: Series, index: int) -> None:
         if self._starts_at_end and min(index, series.indices.start) < 0 < max(index, series.indices.stop - 1):
@@ -153,13 +171,9 @@ class Stream:
         affine[:3, 2] *= (self._spec.slabs.context_mm or 1) / np.linalg.norm(affine[:3, 2])
         context = Scan(np.stack([self._pixels[i] for i in self._context(series, index)]), affine)
         view, mask = ModelView(context, self._spec), np.zeros(context.voxels.shape, np.uint8)
+        stitcher = Stitcher(view.grid, self._spec, mask, slices=range(middle, middle + 1), shell=self._shell)
         with self._take_turn() as backend:
-            run_network(
-                view,
-                backend,
-                Stitcher(view.grid, self._spec, mask, slices=range(middle, middle + 1)),
-                timings=self._timings,
-            )
+            run_network(view, backend, stitcher, timings=self._timings)
         self._backend, plane = backend, mask[middle].copy()
         plane.flags.writeable = False
         return plane
@@ -169,12 +183,33 @@ class Stream:
         for plane, index in zip(mask, series.indices, strict=True):
             plane[...] = self._masks.pop(index)
         header = DicomHeader(tuple(self._frames[i] for i in series.indices), False) if self._frames else None
-        scan = Scan(zeros(mask.shape, np.uint8), series.affine, series.modality, header, tuple(self._files), blank=True)
-        origin, slices = Origin(self._spec, self._sha256, self._backend.precision), range(len(mask))
-        return Result.of(finish(scan, mask, origin=origin, backend=self._backend, timings=self._timings, slices=slices))
+        scan = Scan(
+            zeros(mask.shape, np.uint8),
+            series.affine,
+            modality=series.modality,
+            units=series.units,
+            header=header,
+            files=tuple(self._files),
+            warnings=(*self._warnings, *series.warnings),
+            blank=True,
+        )
+        finished = finish(
+            scan,
+            mask,
+            origin=Origin(self._spec, self._sha256, self._backend.precision),
+            backend=self._backend,
+            timings=self._timings,
+            slices=range(len(mask)),
+            shell=self._shell,
+        )
+        return Result.of(finished)
 
 
 def _why_not_streamable(spec: ModelSpec) -> str | None:
+    if spec.patches:
+        return "its patches are laid out over the whole scan"
+    if len(spec.inputs) > 1:
+        return "it takes several scans at once"
     if spec.normalisation.method == "percentile":
         return "it needs the whole scan to normalise"
     if spec.spacing[2] or not (spec.slabs.any_depth or spec.slabs.keep == 1):

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 
 from pydicom import Dataset
 
@@ -13,14 +13,13 @@ from runtime.caveats import Caveat
 from runtime.errors import ScanError
 from runtime.readers.dicom.damage import Fault
 from runtime.readers.dicom.frames import Frame, NotASliceError, frames_of
+from runtime.readers.dicom.identity import series_identity
 from runtime.readers.dicom.instances import Instance, sop_class
 from runtime.readers.dicom.stacks import Stack, stacks_of
 from runtime.readers.dicom.tags import prose, text
 from runtime.readers.entries import Entry
 from runtime.readers.grouping import grouped
 
-_SERIES_TAGS = ("SeriesInstanceUID", "SeriesNumber", "Modality", "PatientID")
-_STAND_INS_FOR_BLANK_UID = ("StudyInstanceUID", "FrameOfReferenceUID", "SeriesDescription")
 _SCOUT_NAME = re.compile(r"locali[sz]er|scout|topogram|survey|surview", re.IGNORECASE)
 _MOST_SCOUT_SLICES = 20
 
@@ -172,11 +171,6 @@ class Catalogue:
             message = f"set aside: a damaged file from outside this volume ({len(self._faults)}x)"
             warnings.append(Caveat("damaged_file_set_aside", message))
         return [*warnings, *volume.stack.warnings]
-
-
-def series_identity(tags: Dataset) -> str:
-    keywords = _SERIES_TAGS if text(tags, "SeriesInstanceUID") else _SERIES_TAGS + _STAND_INS_FOR_BLANK_UID
-    return "\n".join(map(partial(text, tags), keywords))
 
 
 def _around(named: Instance, volumes: list[Volume]) -> list[Volume]:

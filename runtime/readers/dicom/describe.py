@@ -7,6 +7,7 @@ from pydicom import Dataset
 
 from runtime.readers.description import Identifiers, VolumeInfo, plane_name
 from runtime.readers.dicom.catalogue import Volume
+from runtime.readers.dicom.frames import stated_mm
 from runtime.readers.dicom.geometry import frame_affine, heights, plane_axes
 from runtime.readers.dicom.tags import integer, prose, text
 from runtime.support.endings import Format
@@ -31,7 +32,7 @@ def describe(volume: Volume, problem: str | None = None) -> VolumeInfo:
         description=prose(tags, "SeriesDescription"),
         image_type=image_type,
         phase=volume.stack.phase,
-        slice_thickness=first.stated_mm("SliceThickness"),
+        slice_thickness=stated_mm(tags, first.number, "SliceThickness"),
         is_scout=volume.is_scout,
         is_derived=image_type[:1] == ("DERIVED",),
         problem=problem or volume.stack.problem,

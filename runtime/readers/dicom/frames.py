@@ -65,26 +65,18 @@ class Frame:
         stated = (self.phase("RescaleType") if table is None else text(table, "ModalityLUTType")).upper()[:64]
         return None if stated in _NO_UNITS else "HU" if _HOUNSFIELD.fullmatch(stated) else stated
 
-    def stated_mm(self, keyword: str) -> float | None:
-        """SliceThickness or SpacingBetweenSlices. No position depends on them, so an invalid one counts as absent."""
-        with suppress(ValueError):
-            (millimetres,) = numbers(_holder(self.instance, self.groups, "PixelMeasuresSequence"), keyword)
-            if 0 < abs(millimetres) < math.inf:
-                return abs(millimetres)
-        return None
-
     def phase(self, keyword: str) -> str:
         group = PHASE_TAGS[keyword]
         if group == "FrameTypeSequence" and self.groups:
             group = f"{'CT' if text(self.instance.tags, 'Modality') == 'CT' else 'MR'}ImageFrameTypeSequence"
-        value = text(_holder(self.instance, self.groups, group) if group else self.instance.tags, keyword)
+        value = text(_holder(self.instance.tags, self.groups, group) if group else self.instance.tags, keyword)
         # With equally many decimals, labels sort as their numbers do.
         return f"{float(value):.2f}" if value and keyword in _MEASURED_PHASES and "\\" not in value else value
 
     @property
     def dimensions(self) -> list[str]:
         """An enhanced frame's index along each dimension of its instance: place, echo, time and so on."""
-        content = _holder(self.instance, self.groups, "FrameContentSequence")
+        content = _holder(self.instance.tags, self.groups, "FrameContentSequence")
         return text(content, "DimensionIndexValues").split("\\")
 
 
@@ -117,17 +109,29 @@ def frames_of(instance: Instance) -> list[Frame]:
         return [_frame(instance, number, (own, *common)) for number, own in enumerate(per_frame, 1)]
 
 
-def _holder(instance: Instance, groups: tuple[Dataset, ...], sequence: str) -> Dataset:
+def stated_mm(tags: Dataset, number: int | None, keyword: str) -> float | None:
+    """A frame's SliceThickness or SpacingBetweenSlices. No position depends on them, so an invalid one is absent."""
+    own = tags.PerFrameFunctionalGroupsSequence[number - 1] if number else None
+    groups = tuple(filter(None, (own, first_item(tags, "SharedFunctionalGroupsSequence"))))
+    for holder in (_holder(tags, groups, "PixelMeasuresSequence"), tags):
+        with suppress(ValueError):
+            (millimetres,) = numbers(holder, keyword)
+            if 0 < abs(millimetres) < math.inf:
+                return abs(millimetres)
+    return None
+
+
+def _holder(tags: Dataset, groups: tuple[Dataset, ...], sequence: str) -> Dataset:
     """Where a frame's value lies: in its own groups, else the shared ones, else the instance."""
     for group in groups:
         if (item := first_item(group, sequence)) is not None:
             return item
-    return instance.tags
+    return tags
 
 
 def _frame(instance: Instance, number: int | None, groups: tuple[Dataset, ...]) -> Frame:
     def values(sequence: str, keyword: str, count: int) -> tuple[float, ...]:
-        found = numbers(_holder(instance, groups, sequence), keyword)
+        found = numbers(_holder(instance.tags, groups, sequence), keyword)
         if found and (len(found) != count or not all(map(math.isfinite, found))):
             raise ScanError(f"{instance.name} has an invalid {keyword}: {found[:8]}")
         return found

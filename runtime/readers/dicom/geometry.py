@@ -8,14 +8,12 @@ from runtime.caveats import Caveat
 from runtime.errors import ScanError
 from runtime.readers.dicom.frames import Frame
 from runtime.scan.spaces import affine_from
+from runtime.scan.stacking import is_even, lie_on_grid, sideways_limit_mm
 from runtime.support.memory import zeros
 
-SAME_PLACE_MM = 0.005
-
-_JITTER_MM = 0.1  # Scanners round positions; this much, or a tenth of a step if less, is still even.
 _MOST_REFINEMENT = 4
 _GAP_RATIO = 1.5
-_WIDEST_GAP_RATIO, _WIDEST_GAP_MM = 4.5, 10
+_WIDEST_GAP_RATIO, _WIDEST_GAP_MM = 4.5, 10.1  # A rounded 10 mm still passes.
 
 
 def plane_axes(frame: Frame) -> np.ndarray:
@@ -30,10 +28,6 @@ def heights(frames: list[Frame]) -> np.ndarray:
     return np.array([frame.position for frame in frames]) @ plane_axes(frames[0])[2]
 
 
-def is_even(levels: np.ndarray) -> bool:
-    return len(levels) < 3 or _lie_on_grid(levels, np.arange(len(levels)))
-
-
 def frame_affine(frame: Frame, step: np.ndarray) -> np.ndarray:
     across, down, _ = plane_axes(frame)
     between_rows, between_columns = frame.pixel_spacing
@@ -46,7 +40,7 @@ def regular_grid(frames: list[Frame]) -> tuple[np.ndarray, np.ndarray]:
     positions = np.array([frame.position for frame in frames])
     fractions, span = (levels - levels[0]) / (levels[-1] - levels[0]), positions[-1] - positions[0]
     drift = np.linalg.norm(positions - positions[0] - fractions[:, None] * span, axis=1)
-    if drift.max() > max(min(frames[0].pixel_spacing) / 2, _JITTER_MM):
+    if drift.max() > sideways_limit_mm(frames[0].pixel_spacing):
         stray = frames[drift.argmax()].instance.name
         raise ScanError(f"the slices do not line up: {stray} lies {drift.max():.2g} mm to the side of the stack")
     indices = _grid_indices(levels, fractions)
@@ -59,21 +53,16 @@ def _grid_indices(levels: np.ndarray, fractions: np.ndarray) -> np.ndarray:
     steps, most = np.diff(levels), _MOST_REFINEMENT * (len(levels) - 1)
     # Where slices are merely missing, a grid exists on which the rest stay as they were stored.
     whole = np.concatenate([[0], np.cumsum(np.round(steps / steps.min()))])
-    if whole[-1] <= most and _lie_on_grid(levels, whole):
+    if whole[-1] <= most and lie_on_grid(levels, whole):
         return whole
     return fractions * min(math.ceil(steps.sum() / steps.min()), most)
-
-
-def _lie_on_grid(levels: np.ndarray, indices: np.ndarray) -> bool:
-    step = (levels[-1] - levels[0]) / indices[-1]
-    return bool(np.abs(levels - levels[0] - indices * step).max() <= min(_JITTER_MM, step / 10))
 
 
 def describe_unevenness(frames: list[Frame]) -> Caveat:
     """The warning for an uneven stack. Refuses one with a gap too wide to fill in."""
     steps = np.diff(heights(frames))
     index = int(steps.argmax())
-    if steps[index] > max(_WIDEST_GAP_RATIO * np.quantile(steps, 0.5, method="lower"), _WIDEST_GAP_MM + _JITTER_MM):
+    if steps[index] > max(_WIDEST_GAP_RATIO * np.quantile(steps, 0.5, method="lower"), _WIDEST_GAP_MM):
         before, after = (frame.instance.name for frame in frames[index : index + 2])
         raise ScanError(f"slices are missing: there is a gap of {steps[index]:.4g} mm between {before} and {after}")
     beside = np.maximum(np.r_[0, steps[:-1]], np.r_[steps[1:], 0])

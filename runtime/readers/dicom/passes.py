@@ -3,8 +3,9 @@
 import numpy as np
 
 from runtime.readers.dicom.frames import PHASE_TAGS, Frame
-from runtime.readers.dicom.geometry import SAME_PLACE_MM, heights
+from runtime.readers.dicom.geometry import heights
 from runtime.readers.grouping import grouped
+from runtime.scan.stacking import SAME_PLACE_MM
 
 _PASS_TAGS = ("AcquisitionNumber", "FrameAcquisitionNumber", "StackID")
 _MOST_SHARED = 0.1  # Of the shorter pass, beyond one slice. Passes that share more are phases.

@@ -9,14 +9,15 @@ import numpy as np
 
 from runtime.caveats import Caveat
 from runtime.readers.dicom.frames import PHASE_TAGS, Frame
-from runtime.readers.dicom.geometry import SAME_PLACE_MM, heights, is_even
+from runtime.readers.dicom.geometry import heights
+from runtime.readers.dicom.identity import frame_of_reference
 from runtime.readers.dicom.passes import joined_passes
 from runtime.readers.dicom.pixels import stored_frames
 from runtime.readers.dicom.tags import integer, text
 from runtime.readers.entries import Entry
 from runtime.readers.grouping import grouped
+from runtime.scan.stacking import SAME_PLACE_MM, is_even, share_plane_grid
 
-_SAME_GRID = 5e-4  # In direction cosines and in mm of pixel spacing: a quarter of a pixel across 512 of them.
 _OWN_SPACES = Caveat(
     "frames_of_reference_differ",
     "each slice names a frame of reference of its own: they were taken as one",
@@ -55,7 +56,7 @@ def stacks_of(frames: list[Frame]) -> Iterator[Stack]:
 
 def _spaces(frames: list[Frame]) -> dict[str, list[Frame]]:
     """Positions can be compared only within one frame of reference. A blank one contradicts none."""
-    spaces = grouped(frames, lambda frame: text(frame.instance.tags, "FrameOfReferenceUID"))
+    spaces = grouped(frames, lambda frame: frame_of_reference(frame.instance.tags))
     return spaces if len(spaces.keys() - {""}) > 1 else {"": frames}
 
 
@@ -73,7 +74,7 @@ def _same_grids(frames: list[Frame]) -> Iterator[list[Frame]]:
     exact = grouped(frames, lambda frame: (*frame.shape, *frame.orientation, *frame.pixel_spacing))
     grids = np.array(sorted(exact))
     while len(grids):
-        close = (np.abs(grids - grids[0]) <= _SAME_GRID).all(axis=1)
+        close = share_plane_grid(grids, grids[0])
         yield [frame for grid in grids[close].tolist() for frame in exact[tuple(grid)]]
         grids = grids[~close]
 
