@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from runtime.scan import Scan
     from runtime.segmenter import Segmenter
     from runtime.stream import SliceMask, Stream
+    from runtime.writers.label_table import read_label_table
+    from runtime.writers.options import OutputOptions
 
 __all__ = [
     "BackendError",
@@ -30,6 +32,7 @@ __all__ = [
     "ModalityError",
     "ModelError",
     "OutputError",
+    "OutputOptions",
     "Result",
     "Scan",
     "ScanError",
@@ -39,6 +42,7 @@ __all__ = [
     "Stream",
     "VolumeInfo",
     "list_volumes",
+    "read_label_table",
     "read_scan",
 ]
 # Imported on first use, so that the command can start reading, or be interrupted, before NumPy and Numba load.
@@ -46,6 +50,8 @@ _HOMES = {
     "list_volumes": "readers",
     "read_scan": "readers",
     "VolumeInfo": "readers",
+    "OutputOptions": "writers.options",
+    "read_label_table": "writers.label_table",
     "Result": "result",
     "Scan": "scan",
     "Segmenter": "segmenter",

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 from runtime.errors import ImplausibleError, ScanError, SegmentationError
 from runtime.support.command import MODEL_HELP, Commands, add_backend_options, backend_options, positive_number
-from runtime.support.files import check_output
 from runtime.support.optional import import_without
 from runtime.support.terminal import say
-from runtime.writers import check_outputs
+from runtime.writers import check_outputs, check_path
 from runtime.writers.kinds import KINDS
+from runtime.writers.options import add_output_options, output_options
 
 if TYPE_CHECKING:
     from runtime.result import Result
@@ -48,6 +48,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     for name, kind in KINDS.items():
         flags = ("-o", "--output") if name == "mask" else (f"--{name.replace('_', '-')}",)
         outputs.add_argument(*flags, dest=name, metavar=f"FILE{kind.usual_ending}", help=kind.about)
+    add_output_options(parser)
 
 
 def slice_range(text: str) -> slice:
@@ -67,13 +68,14 @@ def segment(arguments: argparse.Namespace) -> None:
 def _segment_and_save(arguments: argparse.Namespace) -> None:
     started = time.perf_counter()
     outputs = {name: path for name in KINDS if (path := getattr(arguments, name))}
-    for path in outputs.values():
-        check_output(path, [Path(model) for model in arguments.model])
-    result = _run(arguments, outputs)
+    for name, path in outputs.items():
+        check_path(name, path, [Path(model) for model in arguments.model])
+    options = output_options(arguments)
+    result = _run(arguments, outputs).with_options(options)
     result.timings["total"] = time.perf_counter() - started
     is_refused = bool(result.reasons) and not arguments.accept_implausible
     for name, path in outputs.items():
-        if not is_refused or name in ("preview", "report"):
+        if not is_refused or KINDS[name].for_review:
             result.save_as(name, path)
             say(f"wrote {path}", to_stderr=arguments.json)
     if is_refused:

@@ -5,6 +5,7 @@ import os
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
@@ -26,11 +27,13 @@ class Turns:
         self, models: Sequence[Model], *, backend: str, device: str, threads: int | None, precision: str
     ) -> None:
         self._models, self._threads, self._precision = models, threads, precision
-        self.backends = self._open(backend, device, threads)
+        with ThreadPoolExecutor(1) as beside:  # Numba starts, or compiles, while the backend's own code does.
+            started = beside.submit(lambda: ComponentFinder(np.zeros((1, 1, 1), np.uint8)).finish())
+            self.backends = self._open(backend, device, threads)
+        started.result()
         self._lock = threading.RLock()
         self._busy = self._closed = self._inherited = False
         _alive.add(self)
-        ComponentFinder(np.zeros((1, 1, 1), np.uint8)).finish()  # Starts Numba now, so that the first scan need not.
 
     @contextmanager
     def take(self, cancel: Flag | None = None) -> Iterator[list[Backend]]:
