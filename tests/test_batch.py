@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -14,6 +15,7 @@ from runtime import Segmenter
 from runtime.batch import worker
 from runtime.batch.journal import open_journal
 from runtime.cli import main
+from runtime.readers.entries import Archive
 from runtime.support.spreadsheet import write_csv
 from tests.archives import assert_mask_of, numbered_scan, save_nifti, save_threshold_model, statuses, table
 from tests.dicom_series import save_series, series_of
@@ -76,7 +78,8 @@ def test_scans_of_one_name_get_a_mask_each(tmp_path, batch, out):
     assert batch(tmp_path / "first", out) == 0
     rows = {row["scan"]: row for row in table(out)}
     assert batch(tmp_path / "second", out) == 0
-    assert len({row["mask"].lower() for row in [*rows.values(), *table(out)]}) == len(names) + 1
+    assert len({row["mask"].lower() for row in table(out)}) == len(names) + 1
+    assert table(out)[:-1] == sorted(rows.values(), key=lambda row: row["scan"])
     for number, name in enumerate(names):
         assert_mask_of(numbered_scan(number), rows[name], out)
 
@@ -121,23 +124,22 @@ def test_only_what_changed_is_redone(scans, batch, out, reads):
     assert sorted(reads) == ["0.nii", "1.nii", "2.nii", "3.nii"]
     for row, scan in zip(table(out), [mirrored, numbered_scan(1), numbered_scan(2)], strict=False):
         assert_mask_of(scan, row, out)
-    assert not (out / rows[3]["mask"]).exists()
+    assert (out / rows[3]["mask"]).exists()
+    assert [table(out)[3][column] for column in ("status", "mask", "bright_ml", "codes")] == [
+        "failed",
+        "",
+        "",
+        "outdated",
+    ]
     assert table(out)[4:] == rows[4:]
-
-
-def test_another_models_results_do_not_count(scans, batch, model, out):
-    assert batch(scans, out, "--also", "report") == 0
-    save_threshold_model(model, level=2)
-    assert batch(scans, out) == 0
-    assert [(row["bright_ml"], row["warnings"]) for row in table(out)] == [("0.0", "no bright was found")] * 6
-    assert not list(out.glob("*.json"))
 
 
 def test_a_killed_batch_resumes(scans, batch, model, out, reads):
     killed = run(sys.executable, "-c", KILLED_WHILE_WRITING_SCAN_3, "batch", scans, "--model", model, "-o", out)
     assert killed.returncode == -signal.SIGKILL
-    kept = {path.name: path.stat().st_mtime_ns for path in out.glob("[!.]*")}
+    kept = {path.name: path.stat().st_mtime_ns for path in out.glob("*.nii.gz")}
     assert len(kept) >= 2
+    assert set(statuses(out).values()) == {"pending"}
     assert not any(name.startswith("3") for name in kept)
     assert batch(scans, out) == 0
     # The other scan in flight may have got its final name just before the kill, but not its record.
@@ -204,6 +206,16 @@ def test_dicom_gets_a_seg_and_its_tags_stay_out_of_names_and_the_table(tmp_path,
     assert not any(value in written for value in ("Quill", "MRN-77120", "19510203", "1.2.826"))
 
 
+def test_a_zip_is_opened_once_for_each_reader_however_many_scans_it_holds(scans, batch, out, monkeypatch):
+    shutil.make_archive(scans.parent / "in" / "all", "zip", scans)
+    opened, open_zip = [], Archive.__init__
+    monkeypatch.setattr(Archive, "__init__", lambda archive, file: opened.append(archive) or open_zip(archive, file))
+    assert batch(scans.parent / "in", out) == 0
+    assert len(table(out)) == 6
+    assert len(opened) <= 1 + worker.SCANS_AT_ONCE
+    assert all(archive.zip.fp is None for archive in opened)
+
+
 def test_no_cell_runs_as_a_formula(tmp_path, batch, out):
     for name in ("=1+1.nii", os.fsdecode(b"\xff.nii")):
         save_nifti(numbered_scan(0), tmp_path / "in" / name)
@@ -220,6 +232,7 @@ def test_refusals_are_one_line(tmp_path, scans, batch, out, capsys):
         ((scans / "0.nii", out), 3, "is not a folder"),
         ((scans, scans / "0.nii"), 1, "Not a directory"),
         ((scans, out, "--backend", "abacus"), 5, "unknown backend"),
+        ((scans, out, "--labels", "spleen"), 4, "there is no label 'spleen'"),
         ((scans, out, "--ray", "local", "--device", "cuda:1"), 5, "Ray gives each worker its GPU"),
     ]:
         assert batch(*arguments) == status

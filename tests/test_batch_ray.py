@@ -1,17 +1,20 @@
 """`slabseg batch --ray` on a real cluster, in a network namespace that has only loopback."""
 
+import ast
 import os
 import re
 import shutil
 import socket
 import sys
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from runtime.batch.cluster import DIED_TWICE, RAN_TWICE, plan_shares
+from runtime.batch.connection import DASHBOARD_STARTER
 from runtime.batch.worker import Settings
 from tests.archives import assert_mask_of, numbered_scan, save_nifti, save_threshold_model, table
 from tests.processes import need, run
@@ -29,6 +32,7 @@ with connected_ray("local") as ray:
 """
 DRIVER = """
 import os, signal, sys
+from importlib.util import find_spec
 from pathlib import Path
 from runtime import cli
 from runtime.batch import cluster
@@ -83,7 +87,7 @@ def test_a_dead_workers_scans_run_again(batch_run):
     rows = table(batch_run.out)
     for number in range(8):
         assert_mask_of(numbered_scan(number), rows[number], batch_run.out)
-    assert RAN_TWICE in rows[0]["warnings"]
+    assert (rows[0]["warnings"], rows[0]["codes"]) == (RAN_TWICE, "ran_twice")
     assert len(batch_run.starts) <= 2 + 3, "only a death starts another Segmenter"
 
 
@@ -102,6 +106,17 @@ def test_ray_stays_on_loopback_and_logs_no_path(batch_run):
     assert "raylet.out" in batch_run.logs
     assert "dashboard.log" not in batch_run.logs
     assert not [name for name, log in batch_run.logs.items() if b"junk.nii" in log or b"deadly.nii" in log]
+
+
+def test_ray_still_starts_its_dashboard_only_through_the_function_that_we_replace():
+    """Read from its source, since running it unpatched would try the clouds' metadata servers."""
+    folder = Path(find_spec("ray").origin).parent / "_private"
+    sources = {path.name: path.read_text(encoding="utf-8") for path in folder.glob("*.py")}
+    assert [name for name, source in sources.items() if '"dashboard.py"' in source] == ["services.py"]
+    functions = [node for node in ast.parse(sources["services.py"]).body if isinstance(node, ast.FunctionDef)]
+    starters = [function.name for function in functions if "'dashboard.py'" in ast.unparse(function)]
+    assert [f"ray._private.services.{name}" for name in starters] == [DASHBOARD_STARTER]
+    assert f"self._webui_url, process_info = {DASHBOARD_STARTER}(" in sources["node.py"]
 
 
 def test_an_address_that_nothing_answers_is_refused_at_once(tmp_path):

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 from runtime.batch.connection import connected_ray
 from runtime.batch.worker import SCANS_AT_ONCE, Job, Outcome, Settings, Worker
+from runtime.caveats import Caveat
 from runtime.errors import BackendError
 
 START_PATIENCE_S = 1800  # A first start may have to build a TensorRT engine.
-RAN_TWICE = "its first worker died, so it was run again"
+RAN_TWICE = Caveat("ran_twice", "its first worker died, so it was run again")
 DIED_TWICE = "two workers died on this scan, perhaps for lack of memory"
 
 
@@ -109,7 +110,7 @@ class _Crew:
             return
         if job := seat.calls.pop(ended[0]):
             again = [RAN_TWICE] if job.stem in self._suspects else []
-            yield job, replace(outcome, warnings=outcome.warnings + again)
+            yield job, replace(outcome, notes=[*outcome.notes, *again])
 
     def _dismiss(self, seat: _Seat, error: BaseException) -> Iterator[tuple[Job, Outcome]]:
         """A worker that never started is not replaced: the next would fare no better."""

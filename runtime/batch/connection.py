@@ -13,6 +13,7 @@ from runtime.errors import BackendError
 from runtime.support.optional import require
 
 CONNECT_TIMEOUT_S = 20
+DASHBOARD_STARTER = "ray._private.services.start_api_server"
 
 
 @contextmanager
@@ -29,7 +30,7 @@ def connected_ray(address: str) -> Iterator[ModuleType]:
             socket.create_connection((head.hostname, head.port), CONNECT_TIMEOUT_S).close()
         # Even with the dashboard and the usage reports off, Ray starts the dashboard's process, which asks three
         # clouds' metadata servers where it is. No option stops that. Ray runs on when it gets no such process.
-        with patch("ray._private.services.start_api_server", return_value=(None, None)):
+        with patch(DASHBOARD_STARTER, return_value=(None, None)):
             ray.init(address, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
     except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
         raise BackendError(f"cannot use the Ray cluster {address!r}: {error}") from error

@@ -1,70 +1,65 @@
 """The output folder's record of what is done, which outlives a kill."""
 
-import hashlib
 import json
+import secrets
 import shutil
 import sqlite3
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
-from dataclasses import asdict
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-from runtime.batch.names import ENDINGS
-from runtime.batch.worker import Job, Outcome
+from runtime.batch.record import Record
 from runtime.errors import OutputError
 
 STATE_FOLDER = ".slabseg-batch"
+FORM = 2
 # The lock is taken by the first write and held until the process ends, however it ends.
 _OPEN = """
     PRAGMA locking_mode = EXCLUSIVE;
     BEGIN EXCLUSIVE;
-    CREATE TABLE IF NOT EXISTS scans (stem TEXT PRIMARY KEY, fingerprint TEXT, outputs TEXT, outcome TEXT);
+    CREATE TABLE IF NOT EXISTS records (scan TEXT, setup TEXT, record TEXT, PRIMARY KEY (scan, setup));
+    CREATE TABLE IF NOT EXISTS facts (name TEXT PRIMARY KEY, value TEXT);
     COMMIT;
 """
-
-
-def fingerprint(model_sha256: str, inputs: Iterable[Path]) -> str:
-    """The change time gives away a file that was replaced by one of the same size and date."""
-    states = [(str(path), _state(path, "st_size", "st_mtime_ns", "st_ctime_ns")) for path in inputs]
-    return hashlib.sha256(json.dumps([model_sha256, states]).encode()).hexdigest()
 
 
 class Journal:
     """Workers write into `drafts`. Only the journal's holder gives a file its final name."""
 
     def __init__(self, folder: Path, database: sqlite3.Connection) -> None:
-        self.folder, self.drafts, self._database = folder, folder / STATE_FOLDER / "drafts", database
+        self.folder, self.drafts, self.database = folder, folder / STATE_FOLDER / "drafts", database
 
-    def finished(self, job: Job) -> Outcome | None:
-        """An earlier run's outcome, if model and input are the same and its outputs are as it left them."""
-        query = "SELECT outputs, outcome FROM scans WHERE stem = ? AND fingerprint = ?"
-        row = self._database.execute(query, (job.stem, job.fingerprint)).fetchone()
-        if row and self._outputs(job).items() <= json.loads(row[0]).items():
-            return Outcome(**json.loads(row[1]))
-        return None
+    def records(self) -> list[Record]:
+        return [Record.from_json(text) for (text,) in self.database.execute("SELECT record FROM records")]
 
-    def in_order(self, jobs: list[Job]) -> list[Job]:
-        """Scans that were begun before go last, latest first, so one that kills the process holds up no other."""
-        begun = dict(self._database.execute("SELECT stem, rowid FROM scans WHERE outcome IS NULL"))
-        return sorted(jobs, key=lambda job: (job.stem in begun, -begun.get(job.stem, 0)))
+    def save(self, *records: Record) -> None:
+        rows = [(record.scan_id, record.setup, record.to_json()) for record in records]
+        self.database.executemany("REPLACE INTO records VALUES (?, ?, ?)", rows)
 
-    def begin(self, job: Job) -> Job:
-        """Forget the scan's outdated outputs, which could otherwise pass for this run's."""
-        self._database.execute("REPLACE INTO scans (stem) VALUES (?)", (job.stem,))
-        for ending in ENDINGS.values():
-            (self.folder / f"{job.stem}{ending}").unlink(missing_ok=True)
-        return job
+    def forget(self, records: Iterable[Record]) -> None:
+        keys = [(record.scan_id, record.setup) for record in records]
+        self.database.executemany("DELETE FROM records WHERE scan = ? AND setup = ?", keys)
 
-    def end(self, job: Job, outcome: Outcome) -> None:
-        if outcome.status != "done":
-            return
-        for draft in job.drafts.values():
-            draft.replace(self.folder / draft.name)
-        row = job.stem, job.fingerprint, json.dumps(self._outputs(job)), json.dumps(asdict(outcome))
-        self._database.execute("REPLACE INTO scans VALUES (?, ?, ?, ?)", row)
+    def recall(self, name: str, default: Any = None) -> Any:
+        row = self.database.execute("SELECT value FROM facts WHERE name = ?", (name,)).fetchone()
+        return json.loads(row[0]) if row else default
 
-    def _outputs(self, job: Job) -> dict[str, list[int] | None]:
-        return {kind: _state(self.folder / draft.name, "st_size", "st_mtime_ns") for kind, draft in job.drafts.items()}
+    def remember(self, name: str, value: object) -> None:
+        self.database.execute("REPLACE INTO facts VALUES (?, ?)", (name, json.dumps(value)))
+
+    @property
+    def secret(self) -> bytes:
+        """The key of this folder's pseudonyms."""
+        if self.recall("secret") is None:
+            self.remember("secret", secrets.token_hex(32))
+        return bytes.fromhex(self.recall("secret"))
+
+    @contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        self.database.execute("BEGIN")
+        with self.database:
+            yield
 
 
 @contextmanager
@@ -76,6 +71,7 @@ def open_journal(folder: Path) -> Iterator[Journal]:
         with closing(sqlite3.connect(path, timeout=1, isolation_level=None)) as database:
             database.executescript(_OPEN)
             journal = Journal(folder, database)
+            _check_form(journal, path)
             journal.drafts.mkdir(exist_ok=True)
             try:
                 yield journal
@@ -87,9 +83,12 @@ def open_journal(folder: Path) -> Iterator[Journal]:
         raise OutputError(f"cannot keep the batch's journal {path}: {error}") from error
 
 
-def _state(path: Path, *fields: str) -> list[int] | None:
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return [getattr(status, field) for field in fields]
+def _check_form(journal: Journal, path: Path) -> None:
+    if (form := journal.recall("form")) is None:
+        # It is about to hold the secret. Its owner may let colleagues in again, so this is done only once.
+        for private in path.parent.glob(f"{path.name}*"):
+            with suppress(OSError):  # Some file systems have no modes.
+                private.chmod(0o600)
+        journal.remember("form", FORM)
+    elif form > FORM:
+        raise OutputError(f"{journal.folder} was written by a newer slabseg than this one")

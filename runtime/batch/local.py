@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import closing
 from itertools import islice
 
 from runtime.batch.worker import SCANS_AT_ONCE, Job, Outcome, Settings, Worker
@@ -11,7 +12,7 @@ def run_here(jobs: Iterator[Job], settings: Settings) -> Generator[tuple[Job, Ou
     worker = Worker(settings)
     worker.start()
     running: dict[Future[Outcome], Job] = {}
-    with worker.segmenter, ThreadPoolExecutor(SCANS_AT_ONCE) as pool:
+    with closing(worker), ThreadPoolExecutor(SCANS_AT_ONCE) as pool:
         try:
             while True:
                 running |= {pool.submit(worker.process, job): job for job in islice(jobs, SCANS_AT_ONCE - len(running))}

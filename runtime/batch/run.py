@@ -1,101 +1,146 @@
 """A batch from start to end: find, resume, segment, report."""
 
-import sys
 from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
-from runtime.batch.find.folders import find_scans
-from runtime.batch.find.found import Found
-from runtime.batch.journal import Journal, fingerprint, open_journal
+from runtime.batch.audit import audited
+from runtime.batch.choice import Choice, choose_scans, list_choices
+from runtime.batch.journal import Journal, open_journal
+from runtime.batch.ledger import open_records
 from runtime.batch.local import run_here
-from runtime.batch.names import ENDINGS, is_output, output_stem
+from runtime.batch.outputs import publish, publish_summary
+from runtime.batch.page import PAGE, write_page
+from runtime.batch.plan import Planner
+from runtime.batch.record import Record
+from runtime.batch.rules import SeriesRules
+from runtime.batch.table import TABLE, write_table
+from runtime.batch.windows import any_length, usual_form
 from runtime.batch.worker import Job, Outcome, Settings
-from runtime.errors import SegmentationError
-from runtime.model.file import Model
-from runtime.support.spreadsheet import write_csv
+from runtime.caveats import Caveat
+from runtime.errors import ImplausibleError, SegmentationError
+from runtime.support.terminal import say
 
-TABLE = "volumes.csv"
+NOT_CHOSEN = Caveat("not_chosen", "the latest run did not choose this series")
 
 
-def run_batch(folder: Path, output: Path, settings: Settings, also: Sequence[str], ray_address: str | None) -> None:
-    """Raises at the end if any scan failed."""
-    root, table = folder.resolve(), output / TABLE
-    _say("looking for scans")
-    found = find_scans(root, ignore=is_output)
-    if not found:
-        raise SegmentationError(f"{folder} holds no scan")
-    with open_journal(output.resolve()) as journal:
-        jobs = [_job(scan, root, settings.model, also, journal) for scan in found]
-        outcomes = {job.stem: _known_outcome(job, journal) for job in jobs}
-        pending = journal.in_order([job for job in jobs if outcomes[job.stem].status == "pending"])
-        _say(f"found {len(jobs)}: {_tally(outcomes)}")
-        # After a kill, the last run's table would describe masks that have been replaced since.
-        table.unlink(missing_ok=True)
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    """`also` are kinds of output. With `identifiers`, the table gets real ones beside the pseudonyms."""
+
+    folder: Path
+    settings: Settings
+    rules: SeriesRules = field(default_factory=SeriesRules)
+    also: Sequence[str] = ()
+    identifiers: bool = False
+    ray_address: str | None = None
+
+
+def dry_run(batch: Batch) -> None:
+    root = any_length(batch.folder)
+    list_choices(choose_scans(root, batch.rules, batch.settings.chosen_labels().values()), root)
+
+
+def run_batch(batch: Batch, output: Path) -> int:
+    """The exit status. Raises at the end if any scan failed."""
+    root, settings, labels = any_length(batch.folder), batch.settings, batch.settings.chosen_labels()
+    choices = choose_scans(root, batch.rules, labels.values())
+    with open_journal(any_length(output)) as journal:
+        records = open_records(journal, choices, root, settings, labels=[*labels], identifiers=batch.identifiers)
+        jobs = _plan(journal, batch, records, choices)
+        say(f"found {len(records)}: {_tally(records)}", to_stderr=True)
         try:
-            if pending:
-                with closing(_run(map(journal.begin, pending), len(pending), settings, ray_address)) as results:
-                    for number, (job, outcome) in enumerate(results, 1):
-                        journal.end(job, outcome)
-                        outcomes[job.stem] = outcome
-                        _say(f"[{number}/{len(pending)}] {_describe(job, outcome)}")
+            if jobs:
+                # After a kill, the last run's table would describe masks that have been replaced since.
+                _summarise(journal, batch, records)
+                _work(journal, batch, jobs)
         finally:
-            _write_table(table, root, settings.model.spec.labels, jobs, outcomes)
-    print(f"{_tally(outcomes)}; wrote {table}")
-    counts = Counter(outcome.status for outcome in outcomes.values())
-    if counts["failed"]:
-        raise SegmentationError(f"{counts['failed']} of {counts['failed'] + counts['done']} scans failed")
-    if not counts["done"]:
-        raise SegmentationError(f"{folder} holds no volume to segment")
+            summaries = _summarise(journal, batch, records)
+    if summaries[0] != TABLE:
+        say(f"{output / TABLE} was left alone: it is not as a batch wrote it, or it is open", to_stderr=True)
+    say(f"{_tally(records)}; wrote {' and '.join(str(output / name) for name in summaries)}")
+    return _exit_status([record for record in records if record.status != "skipped"], batch.folder)
 
 
-def _job(found: Found, root: Path, model: Model, also: Sequence[str], journal: Journal) -> Job:
-    stem = output_stem(found, root, model.spec.name)
-    drafts = {kind: journal.drafts / f"{stem}{ENDINGS[kind]}" for kind in ("mask", *also)}
-    return Job(stem, found, fingerprint(model.sha256, found.on_disk), drafts)
+def _plan(journal: Journal, batch: Batch, records: list[Record], choices: list[Choice]) -> dict[Record, Job]:
+    planner = Planner(folder=journal.folder, drafts=journal.drafts, settings=batch.settings, also=batch.also)
+    jobs = {}
+    for record, (found, objection) in zip(records, choices, strict=True):
+        if objection and record.result:
+            record.notes, record.error = [NOT_CHOSEN], ""
+        elif objection:
+            record.status, record.notes, record.error, record.unsuited = "skipped", [objection], "", ""
+        elif job := planner.job(record, found):
+            jobs[record] = job
+    with journal.all_or_nothing():
+        journal.save(*records)
+    return jobs
 
 
-def _known_outcome(job: Job, journal: Journal) -> Outcome:
-    if job.found.skipped:
-        return Outcome("skipped", warnings=[job.found.skipped])
-    return journal.finished(job) or Outcome("pending")
+def _work(journal: Journal, batch: Batch, jobs: dict[Record, Job]) -> None:
+    # Scans that were begun before go last, the latest first, so one that kills the process holds up no other.
+    order = sorted(jobs, key=lambda record: (record.begun > 0, -record.begun))
+    by_stem, last_turn = {record.stem: record for record in jobs}, max(record.begun for record in jobs)
+
+    def begin() -> Iterator[Job]:
+        for turn, record in enumerate(order, start=last_turn + 1):
+            record.begun = turn
+            journal.save(record)
+            yield jobs[record]
+
+    with closing(_run(begin(), len(jobs), batch)) as results:
+        for number, (job, outcome) in enumerate(results, start=1):
+            publish(journal, by_stem[job.stem], job, outcome, batch.settings)
+            say(f"[{number}/{len(jobs)}] {_describe(by_stem[job.stem], job)}", to_stderr=True)
 
 
-def _run(
-    jobs: Iterator[Job], count: int, settings: Settings, ray_address: str | None
-) -> Generator[tuple[Job, Outcome], None, None]:
-    if ray_address is None:
-        return run_here(jobs, settings)
+def _run(jobs: Iterator[Job], count: int, batch: Batch) -> Generator[tuple[Job, Outcome], None, None]:
+    if batch.ray_address is None:
+        return run_here(jobs, batch.settings)
     from runtime.batch.cluster import run_on_cluster
 
-    return run_on_cluster(jobs, count, settings, ray_address)
+    return run_on_cluster(jobs, count, batch.settings, batch.ray_address)
 
 
-def _write_table(path: Path, root: Path, labels: Sequence[str], jobs: list[Job], outcomes: dict[str, Outcome]) -> None:
-    def row(job: Job) -> list[object]:
-        outcome = outcomes[job.stem]
-        mask = job.drafts["mask"].name if outcome.status == "done" else None
-        volumes = [round(outcome.volumes_ml[label], 3) if mask else None for label in labels]
-        scan = job.found.path.relative_to(root).as_posix()
-        return [scan, job.found.series, outcome.status, mask, *volumes, " | ".join(outcome.warnings), outcome.error]
+def _summarise(journal: Journal, batch: Batch, own: list[Record]) -> list[str]:
+    """The names of the table, and of the page if there is any preview. This run's rows come last."""
+    places = {(record.scan_id, record.setup): place for place, record in enumerate(own)}
 
-    header = ["scan", "series", "status", "mask", *(f"{label}_ml" for label in labels), "warnings", "error"]
-    write_csv(path, header, map(row, jobs))
+    def order(record: Record) -> tuple[object, ...]:
+        place = places.get((record.scan_id, record.setup), -1)
+        return place, record.models, record.root, str(record.about.get("scan")), record.stem
+
+    records = [audited(record, journal.folder) for record in sorted(journal.records(), key=order)]
+    paths = [publish_summary(journal, TABLE, partial(write_table, records=records, identifiers=batch.identifiers))]
+    if any("preview" in record.written for record in records):
+        paths.append(publish_summary(journal, PAGE, partial(write_page, records=records, folder=journal.folder)))
+    return [path.name for path in paths]
 
 
-def _describe(job: Job, outcome: Outcome) -> str:
+def _exit_status(tried: list[Record], folder: Path) -> int:
+    if not tried:
+        raise SegmentationError(f"{folder} holds no volume to segment")
+    if failed := sum(bool(record.error) for record in tried):
+        raise SegmentationError(f"{failed} of {len(tried)} scans failed")
+    if implausible := sum(record.status == "implausible" for record in tried):
+        say(f"{implausible} of {len(tried)} masks are implausible: see their previews", to_stderr=True)
+        return ImplausibleError.exit_status
+    return 0
+
+
+def _describe(record: Record, job: Job) -> str:
     """Progress often ends up in a log, so only an error names its scan."""
-    if outcome.status == "done":
-        return ", ".join(f"{label}: {millilitres:.1f} ml" for label, millilitres in outcome.volumes_ml.items())
-    path = str(job.found.path)
-    return f"error: {outcome.error}" if path in outcome.error else f"error: {path}: {outcome.error}"
+    if record.error:
+        path = str(usual_form(job.found.path))
+        return f"error: {record.error}" if path in record.error else f"error: {path}: {record.error}"
+    if record.status not in ("done", "edited"):
+        return f"{record.status}: {'; '.join(record.result.reasons if record.result else record.notes)}"
+    return ("edited; " if record.status == "edited" else "") + record.summary
 
 
-def _tally(outcomes: dict[str, Outcome]) -> str:
-    counts = Counter(outcome.status for outcome in outcomes.values())
+def _tally(records: list[Record]) -> str:
+    counts = Counter(record.status for record in records)
     return ", ".join(f"{count} {status}" for status, count in sorted(counts.items()))
-
-
-def _say(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)

@@ -2,30 +2,70 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
-from runtime.support.command import MODEL_HELP, Commands, add_backend_options, backend_options
+from runtime.support.command import MODEL_HELP, Commands, add_backend_options, backend_options, positive_number
 from runtime.writers.kinds import KINDS
-
-EXTRAS = [name.replace("_", "-") for name, kind in KINDS.items() if name != "mask" and not kind.needs_probabilities]
+from runtime.writers.options import add_output_options, output_options
 
 
 def add_command(commands: Commands) -> None:
     batch = commands.add_parser("batch", help="segment every scan under a folder; run it again to resume")
-    batch.set_defaults(action=_batch)
+    batch.set_defaults(action=_batch, usage_error=batch.error)
     batch.add_argument("folder", type=Path, help="searched for volume files, DICOM series and zips")
-    batch.add_argument("--model", required=True, help=MODEL_HELP)
-    batch.add_argument("-o", "--output", required=True, type=Path, metavar="FOLDER", help="for masks and volumes.csv")
+    batch.add_argument("--model", required=True, action="append", help=f"{MODEL_HELP}; repeat it for several")
+    batch.add_argument("-o", "--output", type=Path, metavar="FOLDER", help="for masks and volumes.csv")
+    _add_list(batch, "--labels", metavar="NAME", help="only these labels")
+    kinds = [name.replace("_", "-") for name in KINDS if name != "mask"]
+    _add_list(batch, "--also", choices=kinds, metavar="KIND", help="for each scan: %(choices)s")
+    batch.add_argument("--accept-implausible", action="store_true", help="write and measure implausible masks too")
+    batch.add_argument("--identifiers", action="store_true", help="put real patient and study IDs in the table")
     add_backend_options(batch)
-    batch.add_argument(
-        "--also", nargs="+", default=[], choices=EXTRAS, metavar="KIND", help="for each scan: %(choices)s"
-    )
+    add_output_options(batch)
     batch.add_argument("--ray", metavar="ADDRESS", help="run on a Ray cluster: HOST:PORT, auto, or local to start one")
 
+    rules = batch.add_argument_group("choosing series")
+    _add_list(rules, "--modality", metavar="CODE", help="only these, such as CT (default: the models')")
+    _add_list(rules, "--description", metavar="TEXT", help="only series whose description holds one of these")
+    _add_list(rules, "--not-description", metavar="TEXT", help="no series whose description holds one of these")
+    rules.add_argument("--min-thickness", type=positive_number, metavar="MM", help="no thinner slices")
+    rules.add_argument("--max-thickness", type=positive_number, metavar="MM", help="no thicker slices")
+    rules.add_argument("--best-of-study", action="store_true", help="one series for each study and modality")
+    rules.add_argument("--dry-run", action="store_true", help="list the choice, and write nothing")
 
-def _batch(arguments: argparse.Namespace) -> None:
-    from runtime.batch.run import run_batch
+
+def _add_list(group: argparse._ActionsContainer, flag: str, **options: Any) -> None:
+    group.add_argument(flag, nargs="+", action="extend", default=[], **options)
+
+
+def _batch(arguments: argparse.Namespace) -> int | None:
+    if not (arguments.output or arguments.dry_run):
+        arguments.usage_error("name the folder for the results, such as -o masks")
+    from runtime.batch.rules import SeriesRules
+    from runtime.batch.run import Batch, dry_run, run_batch
     from runtime.batch.worker import Settings
-    from runtime.model.file import Model
+    from runtime.segmenter import load_models
 
-    settings = Settings(Model.load(arguments.model), **backend_options(arguments))
-    run_batch(arguments.folder, arguments.output, settings, arguments.also, arguments.ray)
+    also = [kind.replace("-", "_") for kind in arguments.also]
+    batch = Batch(
+        folder=arguments.folder,
+        settings=Settings(
+            load_models(arguments.model),
+            labels=arguments.labels or None,
+            accept_implausible=arguments.accept_implausible,
+            options=output_options(arguments),
+            **backend_options(arguments),
+        ),
+        rules=SeriesRules(
+            modalities=arguments.modality,
+            descriptions=arguments.description,
+            not_descriptions=arguments.not_description,
+            min_thickness=arguments.min_thickness,
+            max_thickness=arguments.max_thickness,
+            best_of_study=arguments.best_of_study,
+        ),
+        also=[*also, "dicom_seg"] if "dicom_sr" in also else also,  # The SR refers to the SEG.
+        identifiers=arguments.identifiers,
+        ray_address=arguments.ray,
+    )
+    return dry_run(batch) if arguments.dry_run else run_batch(batch, arguments.output)

@@ -1,0 +1,39 @@
+"""Where Windows' files differ: the length of a path, and the time of a change."""
+
+import ctypes
+import os
+import sys
+from pathlib import Path
+
+_ANY_LENGTH, _ANY_LENGTH_SHARE = "\\\\?\\", "\\\\?\\UNC\\"
+
+
+def any_length(path: Path) -> Path:
+    """The full path, in a form that Windows does not limit to 260 characters."""
+    if sys.platform != "win32":
+        return path.resolve()
+    text = os.fspath(usual_form(path.resolve()))
+    return Path(_ANY_LENGTH_SHARE + text[2:] if text.startswith("\\\\") else _ANY_LENGTH + text)
+
+
+def usual_form(path: Path) -> Path:
+    """Undoes `any_length`."""
+    text = os.fspath(path)
+    if sys.platform != "win32" or not text.startswith(_ANY_LENGTH):
+        return path
+    return Path("\\\\" + text[len(_ANY_LENGTH_SHARE) :] if text.startswith(_ANY_LENGTH_SHARE) else text[4:])
+
+
+def change_time(path: Path, status: os.stat_result) -> int:
+    """On Windows, `st_ctime` is when the file was made. NTFS keeps a change time too, which Python leaves out."""
+    if sys.platform == "win32":
+        import msvcrt
+
+        file_basic_info, times = 0, (ctypes.c_int64 * 5)()  # Made, read, written and changed; then attributes.
+        with path.open("rb") as file:
+            handle = ctypes.c_void_p(msvcrt.get_osfhandle(file.fileno()))
+            if ctypes.windll.kernel32.GetFileInformationByHandleEx(
+                handle, file_basic_info, times, ctypes.sizeof(times)
+            ):
+                return times[3]
+    return status.st_ctime_ns
