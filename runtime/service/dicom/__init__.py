@@ -1,0 +1,1 @@
+"""The DICOM node, which takes studies in."""
