@@ -12,7 +12,7 @@ _ADDRESS = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+)):([0-9]{1,5})")
 _AE_TITLE = re.compile(r"[ -\[\]-~]{1,16}")
 
 
-def ae_title(text: str) -> str:
+def checked_title(text: str) -> str:
     if not _AE_TITLE.fullmatch(text.strip()):
         raise ValueError(f"an AE title is 1 to 16 ASCII characters with no backslash, not {text!r}")
     return text.strip()
@@ -61,7 +61,7 @@ class Peer:
         title, at, address = str(text).rpartition("@")
         if not at:
             raise ValueError(f"a DICOM destination is AET@HOST:PORT, such as PACS@127.0.0.1:4242, not {text!r}")
-        return cls(ae_title(title), Address.parse(address))
+        return cls(checked_title(title), Address.parse(address))
 
     def __str__(self) -> str:
         return f"{self.title}@{self.address}"
@@ -78,7 +78,7 @@ class Caller:
     def parse(cls, text: object) -> "Caller":
         title, _, network = str(text).rpartition("@")
         try:
-            return cls(ae_title(title), ipaddress.ip_network(network.strip(), strict=False))
+            return cls(checked_title(title), ipaddress.ip_network(network.strip(), strict=False))
         except ValueError:
             raise ValueError(f"a caller is AET@IP, such as PACS@10.0.0.5 or PACS@10.0.0.0/24, not {text!r}") from None
 

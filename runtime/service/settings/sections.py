@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainValidator, ValidationInfo, model_validator
 
-from runtime.service.settings.addresses import Address, Caller, Peer, ae_title, is_loopback
+from runtime.service.settings.addresses import Address, Caller, Peer, checked_title, is_loopback
 from runtime.service.settings.tls import tls_context
 
 
@@ -59,7 +59,7 @@ class Listener(Endpoint):
 
 class Dicom(Listener):
     listen: Annotated[Address, PlainValidator(Address.parse)] = Address("127.0.0.1", 11112)
-    ae_title: Annotated[str, AfterValidator(ae_title)] = "SLABSEG"
+    ae_title: Annotated[str, AfterValidator(checked_title)] = "SLABSEG"
     callers: tuple[Annotated[Caller, PlainValidator(Caller.parse)], ...] = ()
     max_associations: Count = 32
     max_instance_mb: Positive = 4096
