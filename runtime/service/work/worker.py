@@ -10,13 +10,12 @@ from runtime.caveats import Caveat, code_of
 from runtime.errors import ModelError, SegmentationError
 from runtime.model.file import Model
 from runtime.readers import read_scan
-from runtime.result import Result
 from runtime.scan import Scan
 from runtime.segmenter import Segmenter, load_models
 from runtime.service.jobs import Findings, Job, Outcome, Remark, ServedModel, State
 from runtime.service.settings.config import Config
 from runtime.service.settings.sections import USUAL_DICOM_KINDS
-from runtime.service.spool import Spool, make_folder, sync
+from runtime.service.spool import Spool, make_folder
 from runtime.service.work.survey import survey
 from runtime.writers import check_outputs
 from runtime.writers.kinds import KINDS
@@ -93,7 +92,7 @@ class Worker:
             outcome.identity = result.dicom_uids("dicom_seg").instance
             result = result.with_options(note=job.note) if job.note else result
             outcome.series_uid = result.dicom_uids("dicom_seg").series
-        self._save(result, job, kinds)
+        result.save_all({kind: self._spool.output(job, kind) for kind in kinds})
         return outcome
 
     def _read(self, job: Job) -> Scan:
@@ -103,12 +102,6 @@ class Worker:
             )
         with self._spool.upload(job.study).open("rb") as upload:
             return read_scan(upload, series=job.volume, threads=self._config.threads)
-
-    def _save(self, result: Result, job: Job, kinds: list[str]) -> None:
-        paths = {kind: self._spool.output(job, kind) for kind in kinds}
-        result.save_all(paths)
-        for path in (*paths.values(), self._spool.results(job)):
-            sync(path)
 
 
 def _by_name(models: Iterable[Model]) -> dict[str, Model]:
