@@ -58,5 +58,5 @@ class Checkpoint:
         except OSError as error:
             raise TrainingError(f"cannot read the checkpoint {path}: {error.strerror or error}") from error
         except (BadZipFile, EOFError, KeyError, TypeError, ValueError) as error:
-            raise TrainingError(f"{path} is damaged, or is not a checkpoint of train.fit") from error
+            raise TrainingError(f"{path} is damaged, or is not a checkpoint of slabseg train") from error
         return cls(config, spec, weights, optimiser, header["run"])

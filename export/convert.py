@@ -13,6 +13,7 @@ from export.graphs.writer import GraphBuilder
 from export.networks import Network, NetworkConfig, Sensor3D, fold_batch_norm
 from export.networks.eager import kept_logits
 from export.verify import probes, verify
+from runtime.backends.base import as_batch
 from runtime.errors import ModelError
 from runtime.model.file import Model, Precision, pack
 from runtime.model.graph import elements_per_pixel
@@ -38,7 +39,7 @@ def to_model_file(
     logits = lower_sensor3d(graph, stored) if isinstance(stored, Sensor3D) else lower_unet(graph, stored, spec.slabs)
     graphs = {precision: graph.serialise(logits, spec, precision) for precision in PRECISIONS}
     probe = probes(spec)[0]
-    reference = probe.astype(np.float16), kept_logits(stored, spec.slabs, probe[None, None])[0]
+    reference = probe.astype(np.float16), kept_logits(stored, spec.slabs, probe.reshape(as_batch(probe.shape)))[0]
     largest = elements_per_pixel(onnx.load_model_from_string(graphs["fp32"]), spec.slabs)
     description = asdict(replace(config, batch_norm=False))
     data = pack(spec, card, description, weights, graphs, graph.assemblies, largest, reference)

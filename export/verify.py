@@ -9,6 +9,7 @@ from torch import Tensor
 
 from export.networks import Network
 from export.networks.eager import kept_logits
+from runtime.backends.base import as_batch
 from runtime.backends.torch.interpreter import Interpreter, Step
 from runtime.errors import ModelError
 from runtime.model.file import HALF_TOLERANCE, Model, relative_error
@@ -22,14 +23,19 @@ CPU = torch.device("cpu")
 
 
 def probes(spec: ModelSpec) -> list[np.ndarray]:
-    """Slabs of smooth shapes, of extreme noise, and of the brightest value. FP16 holds them exactly."""
+    """Slabs of smooth shapes, of extreme noise, and of the brightest value. FP16 holds them exactly.
+
+    Each is [depth, height, width], or [channel, depth, height, width] where there are several.
+    """
     random, shape = np.random.default_rng(0), (spec.slabs.depth, *PROBE_PLANE)
-    smooth = gaussian_filter(random.standard_normal(shape), 4)
-    shapes = (0.4 + 0.3 * smooth / smooth.std() + random.normal(0, 0.03, shape)).clip(0, 1)
-    slabs = [shapes, random.integers(0, 2, shape), np.ones(shape)]
-    if spec.normalisation.method == "clahe":
-        slabs = [6 * slab - 3 for slab in slabs]
-    return [slab.astype(np.float16).astype(np.float32) for slab in slabs]
+    channels = []
+    for channel in spec.inputs:
+        smooth = gaussian_filter(random.standard_normal(shape), 4)
+        shapes = (0.4 + 0.3 * smooth / smooth.std() + random.normal(0, 0.03, shape)).clip(0, 1)
+        slabs = np.stack([shapes, random.integers(0, 2, shape), np.ones(shape)])
+        channels.append(6 * slabs - 3 if channel.normalisation.method == "clahe" else slabs)
+    stacked = np.stack(channels, axis=1) if len(channels) > 1 else channels[0]
+    return list(stacked.astype(np.float16).astype(np.float32))
 
 
 def verify(model: Model, trained: Network, stored: Network) -> dict[str, float]:
@@ -44,7 +50,7 @@ def verify(model: Model, trained: Network, stored: Network) -> dict[str, float]:
         peaks.append(float(output.float().abs().nan_to_num(np.inf).max()))
 
     for probe in probes(model.spec):
-        slab = probe[None, None]
+        slab = probe.reshape(as_batch(probe.shape))
         exact = kept_logits(stored, model.spec.slabs, slab)
         single_errors.append(np.abs(single(torch.from_numpy(slab)).numpy() - exact).max() / max(1, np.abs(exact).max()))
         half_logits.append(half(torch.from_numpy(slab), note_peak).numpy())

@@ -5,6 +5,7 @@ import json
 import nibabel
 import numpy as np
 
+from runtime import read_scan
 from tests.phantoms import phantom
 
 QUICK = "width = 4\nbatch = 2\ndepth = 8\nkeep = 6\npatch = [16, 16]\nvalidate_every = 4\n"
@@ -13,6 +14,28 @@ QUICK = "width = 4\nbatch = 2\ndepth = 8\nkeep = 6\npatch = [16, 16]\nvalidate_e
 def save(values, path, affine=None):
     path.parent.mkdir(exist_ok=True)
     nibabel.save(nibabel.Nifti1Image(values.T, np.diag([1.0, 1, 2, 1]) if affine is None else affine), path)
+
+
+def options(data, out, *more):
+    return ["--data", str(data), "--out", str(out), "--recipe", str(data / "quick.toml"), *map(str, more)]
+
+
+def describe(data, **fields):
+    """Change some of dataset.json."""
+    path = data / "dataset.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+
+def make_ct_data(folder, labels=("liver",)):
+    """The same cases in Hounsfield units. One label covers the whole body."""
+    make_data(folder)
+    describe(folder, channel_names={"0": "CT"}, labels=dict(zip(labels, (1, 4), strict=False)))
+    for path in folder.glob("images*/*"):
+        save(read_scan(path).voxels * 2 - 100, path)
+    for path in folder.glob("labels*/*") if len(labels) == 1 else ():
+        save(read_scan(path).voxels.clip(max=1), path)
+    (folder / "quick.toml").write_text("patch = [16, 16]\nbatch = 2\n")
+    return folder
 
 
 def make_data(folder):

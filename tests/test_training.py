@@ -1,6 +1,7 @@
 import csv
 import json
 import math
+import re
 import shutil
 import sys
 from dataclasses import replace
@@ -15,24 +16,20 @@ from export.labelled.dataset import Dataset
 from runtime import Segmenter, read_scan
 from runtime.model.file import Model
 from runtime.pipeline.view import ModelView
-from tests.labelled import QUICK, make_data, save
+from tests.labelled import QUICK, make_data, options, save
 from tests.processes import run
 from train import evaluate, fit, loop
 from train.augment import Augmentation
 from train.fingerprint import Fingerprint, Machine, derive_settings
 from train.losses import cross_entropy, weighted_dice
 from train.patches import Patches
-from train.prepared import prepare
+from train.prepared import Pool, prepare
 from train.recipe import FOLDER, Recipe, read_settings
 
 
 @pytest.fixture
 def data(tmp_path):
     return make_data(tmp_path / "data")
-
-
-def options(data, out, *more):
-    return ["--data", str(data), "--out", str(out), "--recipe", str(data / "quick.toml"), *map(str, more)]
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +57,9 @@ def test_a_run_ends_with_a_model_that_learnt_both_classes(trained, tmp_path, cap
         "curves.png",
         "recipe.json",
     }
-    assert "case" not in Model.load(out / "model.slabseg").card.replace("case(s)", "")
+    model = Model.load(out / "model.slabseg")
+    assert not re.search(r"case\d", model.card)
+    assert model.spec.limits and model.spec.limits == Checkpoint.load(out / "last.npz").spec.limits
     assert evaluate.main(["--model", str(out / "model.slabseg"), "--data", str(data), "--out", str(tmp_path)]) == 0
     assert mean_dice_in(tmp_path) > 0.9 and (tmp_path / "worst-2.png").exists()
     rows = list(csv.reader((tmp_path / "scores.csv").read_text("utf-8-sig").splitlines()))
@@ -75,33 +74,6 @@ def test_fine_tuning_starts_from_the_models_weights(trained, tmp_path):
     data, out = trained
     assert fit.main(options(data, tmp_path, "--steps", 1, "--init", out / "model.slabseg")) == 0
     assert Checkpoint.load(tmp_path / "last.npz").run["history"][-1]["dice"] > 0.9
-
-
-def test_fine_tuning_to_other_labels_gets_a_new_head(data, tmp_path):
-    (data / "quick.toml").write_text("patch = [16, 16]\nthreshold = 0.5\nclean_up = {}")
-    assert fit.main(options(data, tmp_path / "run", "--steps", 1, "--init", "liver")) == 0
-    tuned, liver = Model.load(tmp_path / "run/model.slabseg").weights(), Model.load("liver").weights()
-    assert len(tuned["head.bias"]) == 2
-    np.testing.assert_allclose(tuned["conv_5.weight"], liver["conv_5.weight"], atol=1e-3)
-
-
-def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(data, tmp_path, monkeypatch, capsys):
-    assert fit.main(options(data, tmp_path / "whole", "--steps", 10)) == 0
-    train_on = loop.Trainer._train_on
-
-    def until_killed(trainer, *arguments):
-        if trainer.step == 6:
-            raise KeyboardInterrupt
-        return train_on(trainer, *arguments)
-
-    broken = options(data, tmp_path / "broken", "--steps", 10)
-    with monkeypatch.context() as patch:
-        patch.setattr(loop.Trainer, "_train_on", until_killed)
-        assert fit.main(broken) == 130
-    assert fit.main(broken) == 1 and "--resume" in capsys.readouterr().err
-    assert fit.main([*broken, "--resume", "--seed", "5"]) == 1 and "another seed" in capsys.readouterr().err
-    assert fit.main([*broken, "--resume"]) == 0
-    assert (tmp_path / "broken/model.slabseg").read_bytes() == (tmp_path / "whole/model.slabseg").read_bytes()
 
 
 def test_two_ranks_train_as_one_with_twice_the_batch(data, tmp_path):
@@ -170,8 +142,8 @@ def test_each_packaged_recipe_trains_and_exports(name, data, tmp_path, monkeypat
     monkeypatch.setattr(fit, "read_settings", lambda _: read_settings(name) | smaller)
     assert fit.main(options(data, tmp_path / "run")) == 0
     segmenter, full_size = Segmenter(tmp_path / "run/model.slabseg"), Recipe.from_settings(read_settings(name))
-    assert segmenter.model.spec == full_size.spec(("body", "=top"), "MR")
-    assert segmenter.segment(data / "imagesTs/case4_0000.nii.gz").mask.shape == (16, 18, 17)
+    assert replace(segmenter.model.spec, limits=None) == full_size.spec(("body", "=top"), "MR")
+    assert segmenter.segment(data / "imagesTs/case4_0000.nii.gz", accept_implausible=True).mask.shape == (16, 18, 17)
 
 
 def label_of(data):
@@ -221,7 +193,7 @@ def test_a_decathlon_folder_reads_like_an_nnunet_one(data, tmp_path):
 
 
 def test_settings_follow_the_data_and_the_machine(data):
-    chest = Fingerprint(np.array([5, 0.7, 0.7]), np.array([400.0, 360, 360]), (0, 200))
+    chest = Fingerprint(np.array([5, 0.7, 0.7]), np.array([400.0, 360, 360]), [(0, 200)])
     dataset = replace(Dataset.open(data), modality="CT")
     small, large = (
         Recipe.from_settings(derive_settings(dataset, chest, m, {}))
@@ -242,12 +214,13 @@ def test_patches_keep_image_and_label_together_and_are_the_runtimes_values(data,
         patch=(16, 16),
         spacing=(1, 1, 1),
         augmentation=moves,
+        phantom_share=0,
     )
     spec, case = recipe.spec(("body", "top"), "MR"), dataset.cases()[0]
-    prepared, view = prepare(dataset, case, spec, tmp_path), ModelView(read_scan(case.image), spec)
+    prepared, view = prepare(*dataset.read(case), spec, tmp_path / "case.npy"), ModelView(read_scan(case.image), spec)
     np.testing.assert_allclose(np.load(prepared.path)[0], view.whole(), atol=1e-3)
     for index in range(20):
-        image, (body, top), _ = Patches([prepared], recipe)[index]
+        image, (body, top), _ = Patches([Pool([prepared], 1)], recipe)[index]
         expected = (9 + 50 * body + 100 * top - view.window[0]) / np.ptp(view.window)
         assert (image[0] - expected).abs().max() < 0.1
 

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from scipy.ndimage import maximum_filter
 from torch import Tensor
-from torch.nn.functional import interpolate
+
+from train import conditions
+from train.fields import away_from, blobs, coarsened, smooth_field, through_curve, white_noise
 
 
 @dataclass(frozen=True)
@@ -32,12 +33,16 @@ class Augmentation:
     skulls: float = 0  # the share of patches without the organ that become a CT of a head, where the data has none
     strip: float = 0  # the share of patches with all but the organ blanked, as an earlier skull-stripping leaves
     erase: float = 0  # the share of patches with a block of background blanked, as defacing does
-
-
-def smooth_field(random: np.random.Generator, shape: tuple[int, ...], cell: float, channels: int = 1) -> Tensor:
-    """Gaussian noise [channels, *shape] that varies over about `cell` voxels."""
-    coarse = random.standard_normal((1, channels, *(1 + round(size / cell) for size in shape)), np.float32)
-    return interpolate(torch.from_numpy(coarse), shape, mode="trilinear", align_corners=True)[0]
+    turn: float = 0  # the share of patches flipped front to back or head to foot, or turned about the long axis
+    thick_slices: float = 0  # the share of patches with slices 1.5 to 3.5 voxels thick, half of them sagittal
+    fatty: float = 0  # the share of patches with the organ near 0 HU, in a soft-tissue window
+    unenhanced: float = 0  # the share of patches with contrast agent taken away, in a soft-tissue window
+    tumours: float = 0  # the share of patches with a large mass in the organ, in a soft-tissue window
+    worn_discs: float = 0  # the share of patches with gas, calcium and hardened bone between vertebrae
+    thin_bone: float = 0  # the share of patches with darker marrow
+    low_resolution: float = 0  # the share of patches with voxels up to 2.2 times as large along every axis
+    dropout: float = 0  # the share of patches that lose signal in places, as echo-planar scans do
+    cut_short: float = 0  # the share of patches in which the scan ends early
 
 
 def change_appearance(image: Tensor, organ: Tensor, strength: Augmentation, random: np.random.Generator) -> Tensor:
@@ -50,18 +55,19 @@ def change_appearance(image: Tensor, organ: Tensor, strength: Augmentation, rand
     shape = tuple(image.shape)
     if sometimes(strength.skulls, strength.skulls) and not organ.any():
         image = _skull(shape, random)
+    image = _add_conditions(image, organ, strength, random)
     if sometimes(strength.organ_shift, 0.35):
         image = image + organ * random.uniform(-strength.organ_shift, strength.organ_shift / 3)
     if sometimes(strength.lesions, strength.lesions):
-        image = image * (1 + _blobs(random, shape, 0.3, 1.2) * organ * random.uniform(-0.7, 0.25))
+        image = image * (1 + blobs(random, shape, 0.3, 1.2) * organ * random.uniform(-0.7, 0.25))
     if sometimes(strength.distractors, strength.distractors):
-        image = image + _blobs(random, shape, 1, 1.8) * _away_from(organ, 2) * (image > 0.1) * random.uniform(0.15, 0.7)
+        image = image + blobs(random, shape, 1, 1.8) * away_from(organ, 2) * (image > 0.1) * random.uniform(0.15, 0.7)
     image = image.clamp(0, random.uniform(0.4, 0.8) if sometimes(strength.saturate, strength.saturate) else 1)
     if sometimes(strength.remap, 0.5):
         knots = np.array([0, 0.15, 0.35, 0.6, 0.9, 1])
         curve = knots * np.exp(around_zero(2 * strength.remap) + random.normal(0, strength.remap / 2, len(knots)))
         curve[-1] = 1  # What the window saturates stays saturated.
-        image = torch.from_numpy(np.interp(image.numpy(), knots, curve.clip(0, 1)).astype(np.float32))
+        image = through_curve(image, knots, curve.clip(0, 1))
     if sometimes(strength.gamma, 0.5):
         image = image ** float(np.exp(around_zero(strength.gamma)))
     if sometimes(strength.gain, 0.7):
@@ -69,21 +75,42 @@ def change_appearance(image: Tensor, organ: Tensor, strength: Augmentation, rand
     if sometimes(strength.bias_field, 0.5):
         image = image * (smooth_field(random, shape, 40)[0] * random.uniform(0, strength.bias_field)).exp()
     if sometimes(strength.coarsen, 0.2):
-        coarse, axis = list(shape), random.integers(3)
-        coarse[axis] = max(1, round(coarse[axis] / random.uniform(1, 1 + strength.coarsen)))
-        image = interpolate(interpolate(image[None, None], coarse, mode="area"), shape, mode="trilinear")[0, 0]
+        along = np.arange(3) == random.integers(3)
+        image = coarsened(image, np.where(along, random.uniform(1, 1 + strength.coarsen), 1))
+    if sometimes(strength.thick_slices, strength.thick_slices):
+        along = np.arange(3) == random.choice(3, p=(0.4, 0.1, 0.5))
+        image = coarsened(image, np.where(along, random.uniform(1.5, 3.5), 1))
     if sometimes(strength.noise, 0.4):
-        noise = torch.from_numpy(random.standard_normal(shape, np.float32))
-        image = image + noise * random.uniform(0, strength.noise)
+        image = image + white_noise(random, shape) * random.uniform(0, strength.noise)
+    if sometimes(strength.dropout, strength.dropout):
+        fading = (smooth_field(random, shape, 18)[0] - random.uniform(0.3, 1.2)).clamp(0, 1)
+        image = image * (1 - fading * random.uniform(0.3, 0.9))
+    if sometimes(strength.low_resolution, strength.low_resolution):
+        noisy = (image + white_noise(random, shape) * random.uniform(0, 2 * strength.noise)).abs()
+        image = coarsened(noisy, random.uniform(1.1, 1.8) * np.array([random.uniform(1, 1.25), 1, 1]))
     if sometimes(strength.padding, strength.padding):
         fields = [smooth_field(random, shape, 50)[0, :1] for _ in range(shape[0] if random.random() < 0.5 else 1)]
-        outside = (torch.cat(fields) > random.uniform(-1.5, 0.8)) * _away_from(organ, 8)
+        outside = (torch.cat(fields) > random.uniform(-1.5, 0.8)) * away_from(organ, 8)
         image = image.lerp(torch.tensor(random.uniform(0.1, 0.4)), outside)
     if sometimes(strength.strip, strength.strip):
-        image = image * (1 - _away_from(organ, int(random.integers(2))))
+        image = image * (1 - away_from(organ, int(random.integers(2))))
     if sometimes(strength.erase, strength.erase):
         image = _erase_background(image, organ, random)
     return image.clamp(0, 1)
+
+
+def _add_conditions(image: Tensor, organ: Tensor, strength: Augmentation, random: np.random.Generator) -> Tensor:
+    if strength.unenhanced and random.random() < strength.unenhanced:
+        image = conditions.unenhanced(image, random)
+    for share, condition in (
+        (strength.fatty, conditions.fatty),
+        (strength.tumours, conditions.tumour),
+        (strength.thin_bone, conditions.thin_bone),
+        (strength.worn_discs, conditions.worn_discs),
+    ):
+        if share and random.random() < share and organ.max() > 0.5:
+            image = condition(image, organ, random)
+    return image
 
 
 def _skull(shape: tuple[int, ...], random: np.random.Generator) -> Tensor:
@@ -93,19 +120,10 @@ def _skull(shape: tuple[int, ...], random: np.random.Generator) -> Tensor:
     shift, taper = random.uniform(-15, 15, 2), 1 + z * random.uniform(-0.12, 0.12)
     radius = torch.hypot((y - shift[0]) / rows, (x - shift[1]) / columns) * taper
     depth = (1 - radius) * rows + smooth_field(random, shape, 12)[0] * random.uniform(0, 2)
-    brain = random.uniform(0.3, 0.5) + 0.03 * smooth_field(random, shape, 5)[0] - 0.17 * _blobs(random, shape, 0.8, 2)
+    brain = random.uniform(0.3, 0.5) + 0.03 * smooth_field(random, shape, 5)[0] - 0.17 * blobs(random, shape, 0.8, 2)
     bone, scalp = np.cumsum(random.uniform((1.2, 0), (4, 3)))
     outside = (depth + scalp).clamp(0, 1) * random.uniform(0, 0.5)
     return outside.lerp(torch.tensor(1.0), (depth + bone).clamp(0, 1)).lerp(brain, depth.clamp(0, 1))
-
-
-def _away_from(organ: Tensor, voxels: int) -> Tensor:
-    return 1 - torch.from_numpy(maximum_filter(organ.numpy(), 2 * voxels + 1))
-
-
-def _blobs(random: np.random.Generator, shape: tuple[int, ...], lowest: float, highest: float) -> Tensor:
-    """Ones where a smooth field passes a level between these two deviations."""
-    return (smooth_field(random, shape, random.uniform(6, 20))[0] - random.uniform(lowest, highest)).mul(8).clamp(0, 1)
 
 
 def _erase_background(image: Tensor, organ: Tensor, random: np.random.Generator) -> Tensor:

@@ -1,7 +1,8 @@
-"""`python -m train.fit`: from a labelled folder to a verified model file."""
+"""Train a model on a labelled folder, and export it as a verified model file."""
 
 import argparse
 import json
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -11,29 +12,33 @@ from typing import Any
 from export.build import verified_bytes, write_file
 from export.card import describe
 from export.checkpoint import Checkpoint
-from export.convert import from_model
 from export.errors import TrainingError
 from export.labelled.dataset import Dataset
+from export.limits import measure_limits
 from export.networks import ARCHITECTURES
 from export.networks.eager import eager_backend
 from runtime.model.file import Model
+from runtime.model.spec import ModelSpec
 from runtime.segmenter import Segmenter
 from runtime.support.command import positive_integer, positive_number, run_command
 from runtime.support.files import atomic_output
+from runtime.support.terminal import say
 from train.allocator import keep_freed_memory
 from train.cluster import Cluster, join_cluster
 from train.evaluate import from_segmenter, print_summary, score_cases
 from train.fingerprint import Machine, derive_settings, take_fingerprint
 from train.loop import BEST, LAST, Trainer
+from train.parent import inherit, lineage, load_weights
 from train.plots import plot_curves
 from train.recipe import Recipe, read_settings
 from train.scores import Score, write_scores
+from train.sources import Sources
 from train.tuning import tune
 
 MODEL = "model.slabseg"
 DEFAULT_STEPS = 6000
-FINE_TUNING_RATE = 5e-4
 _OPTIONS = ("arch", "width", "minutes", "steps", "seed", "folds")
+_BUDGETS = ("steps", "minutes")
 
 
 def main(argv: Sequence[str] | None = None, prog: str = "python -m train.fit") -> int:
@@ -48,74 +53,74 @@ def main(argv: Sequence[str] | None = None, prog: str = "python -m train.fit") -
     parser.add_argument("--seed", type=int)
     parser.add_argument("--folds", type=positive_integer, help="cross-validate by patient, in this many runs")
     parser.add_argument("--init", metavar="MODEL", help="fine-tune a shipped model or a .slabseg file")
+    parser.add_argument("--extra", type=Path, metavar="DATA", help="more labelled cases, never used for validation")
+    parser.add_argument("--no-organ", type=Path, metavar="FOLDER", help="scans in which none of the labels occurs")
     parser.add_argument("--resume", action="store_true", help="go on from the run's last checkpoint")
     return run_command(parser, _fit, argv)
 
 
 def _fit(arguments: argparse.Namespace) -> None:
-    dataset, out = Dataset.open(arguments.data), arguments.out
-    if not arguments.resume and (_checkpoints(out) or (out / MODEL).exists()):
-        raise TrainingError(f"{out} already holds a run; add --resume, or choose another folder")
-    start = Model.load(arguments.init) if arguments.init else None
-    fit(dataset, _chosen_settings(arguments, start), out, start)
+    dataset = Dataset.open(arguments.data)
+    _check_folder(arguments.out, resume=arguments.resume)
+    chosen = read_settings(arguments.recipe) if arguments.recipe else {}
+    if arguments.minutes:
+        chosen.pop("steps", None)
+    chosen |= {name: value for name in _OPTIONS if (value := getattr(arguments, name)) is not None}
+    parent = Model.load(arguments.init) if arguments.init else None
+    sources = Sources.open(dataset, extra=arguments.extra, no_organ=arguments.no_organ)
+    fit(dataset, chosen, arguments.out, parent=parent, sources=sources)
 
 
-def fit(dataset: Dataset, chosen: dict[str, Any], out: Path, start: Model | None = None) -> None:
+def fit(
+    dataset: Dataset, chosen: dict[str, Any], out: Path, *, parent: Model | None = None, sources: Sources | None = None
+) -> None:
     """Train and export, or go on with the run in `out`. Settings that are not `chosen` are derived."""
-    started, earlier = time.monotonic(), _checkpoints(out)
+    started, sources = time.monotonic(), sources or Sources()
+    earlier = next(map(Checkpoint.load, _in_run(out, LAST)), None)
     keep_freed_memory()
     with join_cluster() as cluster:
-        recipe = _resumed_recipe(earlier[0], chosen) if earlier else _new_recipe(dataset, chosen, cluster)
+        if earlier:
+            recipe = _resumed_recipe(earlier, sources.usable(chosen, dataset))
+            _check_parent(earlier, parent, folds_remain=len(_in_run(out, LAST)) < (recipe.folds or 1))
+        else:
+            chosen = inherit(parent, dataset, chosen) if parent else chosen
+            recipe = _new_recipe(dataset, sources.shares() | sources.usable(chosen, dataset), cluster)
         scores = []
         for fold in range(recipe.folds or 1):
             folder = out / f"fold-{fold}" if recipe.folds else out
-            trainer = Trainer(dataset, replace(recipe, fold=fold), folder, cluster)
-            if (folder / LAST).exists():
-                trainer.restore(Checkpoint.load(folder / LAST))
-            else:
-                trainer.seconds = cluster.agree(time.monotonic() - started)
-                if start:
-                    _start_from(start, trainer)
-            if cluster.leads:
-                folder.mkdir(parents=True, exist_ok=True)
-                with atomic_output(folder / "recipe.json") as partial:
-                    partial.write_text(json.dumps(asdict(trainer.recipe), indent=1))
+            trainer = Trainer(dataset, replace(recipe, fold=fold), folder, cluster, sources)
+            _start(trainer, parent, seconds=time.monotonic() - started)
             trainer.run()
             if cluster.leads:
                 scores += _conclude(trainer)
             started = time.monotonic()
         if scores:
-            print_summary(scores)
             write_scores(scores, out)
+            print_summary(scores)
 
 
-def _checkpoints(out: Path) -> list[Path]:
-    return sorted([*out.glob(LAST), *out.glob(f"fold-*/{LAST}")])
+def _in_run(out: Path, name: str) -> list[Path]:
+    return sorted([*out.glob(name), *out.glob(f"fold-*/{name}")])
 
 
-def _chosen_settings(arguments: argparse.Namespace, start: Model | None) -> dict[str, Any]:
-    chosen = read_settings(arguments.recipe) if arguments.recipe else {}
-    options = {name: value for name in _OPTIONS if (value := getattr(arguments, name)) is not None}
-    if "minutes" in options:
-        chosen.pop("steps", None)
-    chosen |= options
-    if not start:
-        return chosen
-    spec, config = start.spec, from_model(start)[1]
-    network = {name: value for name, value in asdict(config).items() if name != "classes"}
-    if differing := [
-        name for name, value in network.items() if chosen.get(name, value) != value and name != "batch_norm"
-    ]:
-        raise TrainingError(f"{differing[0]} is fixed at {network[differing[0]]} by the model to fine-tune")
-    inherited = {
-        "spacing": [mm or 0 for mm in spec.spacing],
-        "normalisation": asdict(spec.normalisation),
-        "keep": spec.slabs.keep,
-        "context_mm": spec.slabs.context_mm,
-        "plane_size": spec.plane_size,
-        "learning_rate": FINE_TUNING_RATE,
-    }
-    return inherited | chosen | network
+def _check_folder(out: Path, *, resume: bool) -> None:
+    """No run may start over another's checkpoint or model."""
+    for model in _in_run(out, MODEL):
+        if not model.with_name(LAST).exists():
+            raise TrainingError(f"{model.parent} holds a model, but no {LAST} to resume from; choose another folder")
+    if resume and not _in_run(out, LAST):
+        raise TrainingError(f"{out} holds no checkpoint ({LAST}); start the run with its options, without --resume")
+    if not resume and _in_run(out, LAST):
+        raise TrainingError(f"{out} already holds a run; add --resume, or choose another folder")
+
+
+def _check_parent(earlier: Checkpoint, parent: Model | None, *, folds_remain: bool) -> None:
+    recorded = earlier.run.get("parent")
+    if recorded and folds_remain and not parent:
+        raise TrainingError(f"folds remain to be started from the {recorded['name']} model; give --init again")
+    # The first release did not record a parent.
+    if parent and "parent" in earlier.run and recorded != lineage(parent):
+        raise TrainingError("the run was not started from that model; only its budget can change on --resume")
 
 
 def _new_recipe(dataset: Dataset, chosen: dict[str, Any], cluster: Cluster) -> Recipe:
@@ -125,26 +130,38 @@ def _new_recipe(dataset: Dataset, chosen: dict[str, Any], cluster: Cluster) -> R
     if cluster.leads:
         spacing = " x ".join(f"{mm:g}" if mm else "native" for mm in recipe.spacing)
         patch = " x ".join(map(str, (*recipe.patch[::-1], recipe.depth)))
-        print(f"{recipe.arch}, width {recipe.width}, at {spacing} mm; {recipe.batch} patches of {patch} a step")
+        say(f"{recipe.arch}, width {recipe.width}, at {spacing} mm; {recipe.batch} patches of {patch} a step")
     return recipe
 
 
-def _resumed_recipe(checkpoint: Path, chosen: dict[str, Any]) -> Recipe:
+def _resumed_recipe(earlier: Checkpoint, chosen: dict[str, Any]) -> Recipe:
     """The run's own recipe, with a new budget if one is given."""
-    settings = Checkpoint.load(checkpoint).run["recipe"]
-    if "steps" in chosen or "minutes" in chosen:
-        settings |= {name: chosen.get(name) for name in ("steps", "minutes")}
+    settings = earlier.run["recipe"]
+    if chosen.keys() & _BUDGETS:
+        settings = settings | {name: chosen.get(name) for name in _BUDGETS}
+    if earlier.run.get("parent"):  # A parent's batch norm is folded, whatever was chosen.
+        chosen = chosen | {"batch_norm": settings["batch_norm"]}
     recipe, asked = Recipe.from_settings(settings), Recipe.from_settings(settings | chosen)
     if changed := [name for name in chosen if getattr(recipe, name) != getattr(asked, name)]:
         raise TrainingError(f"the run was started with another {changed[0]}; only its budget can change on --resume")
     return recipe
 
 
-def _start_from(model: Model, trainer: Trainer) -> None:
-    weights = from_model(model)[0].state_dict()
-    if model.spec.labels != trainer.spec.labels and not len(model.spec.labels) == len(trainer.spec.labels) == 1:
-        weights |= {name: tensor for name, tensor in trainer.network.state_dict().items() if name.startswith("head.")}
-    trainer.network.load_state_dict(weights)
+def _start(trainer: Trainer, parent: Model | None, *, seconds: float) -> None:
+    """From the folder's checkpoint, or else from the parent's weights or random ones."""
+    folder = trainer.folder
+    if (folder / LAST).exists():
+        trainer.restore(Checkpoint.load(folder / LAST))
+    else:
+        trainer.seconds = trainer.cluster.agree(seconds)
+        if parent:
+            load_weights(parent, trainer.dataset, trainer.network)
+    if parent:
+        trainer.parent = lineage(parent)
+    if trainer.cluster.leads:
+        folder.mkdir(parents=True, exist_ok=True)
+        with atomic_output(folder / "recipe.json") as partial:
+            partial.write_text(json.dumps(asdict(trainer.recipe), indent=1))
 
 
 def _conclude(trainer: Trainer) -> list[Score]:
@@ -154,17 +171,27 @@ def _conclude(trainer: Trainer) -> list[Score]:
     # A rate that falls to zero ends on its best weights, and a few validation cases would only pick among noise.
     chosen = folder / (BEST if recipe.patience or recipe.decay is not None else LAST)
     final = Checkpoint.load(chosen)
-    if not recipe.folds and not (recipe.threshold and recipe.clean_up):
-        backend = eager_backend(final.network().to(trainer.cluster.device), final.spec.slabs)
-        with trainer.autocast():
-            final.spec, score = tune(dataset, trainer.validation, recipe, final.spec, backend)
+    if not recipe.folds:
+        final.spec = _calibrated(final, trainer)
         final.save(chosen)
-        print(f"threshold {final.spec.threshold} and {final.spec.clean_up} give a validation Dice of {score:.4f}")
     write_file(folder / MODEL, verified_bytes(final.network(), final.config, final.spec, describe(final)))
     if not recipe.folds:
         return []
     with Segmenter(folder / MODEL) as segmenter:
         return score_cases(dataset, trainer.validation, from_segmenter(segmenter, dataset))
+
+
+def _calibrated(final: Checkpoint, trainer: Trainer) -> ModelSpec:
+    """The spec with what the validation cases decide: threshold, clean-up, and the limits of a plausible mask."""
+    started, spec, recipe = time.monotonic(), final.spec, trainer.recipe
+    backend = eager_backend(final.network().to(trainer.cluster.device), spec.slabs)
+    with trainer.autocast():
+        if not (recipe.threshold and recipe.clean_up):
+            spec, score = tune(trainer.dataset, trainer.validation, recipe, spec, backend)
+            say(f"threshold {spec.threshold} and {spec.clean_up} give a validation Dice of {score:.4f}")
+        spent = trainer.seconds + time.monotonic() - started
+        left = 60 * recipe.minutes - spent if recipe.minutes else math.inf
+        return replace(spec, limits=measure_limits(spec, backend, trainer.dataset, trainer.validation, seconds=left))
 
 
 if __name__ == "__main__":

@@ -58,3 +58,8 @@ class Optimiser:
             nested[int(number)]["state"].setdefault(int(index), {})[name] = tensor
         for part, saved in zip(self._parts, nested, strict=True):
             part.load_state_dict(saved)
+            # A file holds C order, and the fused Adam walks its moments in the memory order of their weights.
+            for parameter, moments in part.state.items():
+                for name, tensor in moments.items():
+                    if tensor.ndim:
+                        moments[name] = torch.empty_like(parameter).copy_(tensor)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from runtime.pipeline.view import sample_voxels
+from runtime.pipeline.window import sample_voxels
 from runtime.scan import Scan
 from runtime.scan.axes import nearest_axes, reorient
 from runtime.support.files import atomic_output

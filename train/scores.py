@@ -13,14 +13,17 @@ from export.errors import TrainingError
 from runtime.support.files import atomic_output
 from runtime.support.spreadsheet import write_csv
 
-LOWER_IS_BETTER = ("voe", "average_hausdorff_mm", "hd95_mm")
+BEST_AT_ZERO = ("voe", "average_hausdorff_mm", "hd95_mm", "volume_error_percent")
 
 
 @dataclass(frozen=True)
 class Score:
+    """`refused` is why the model would not have returned this case's mask, if so."""
+
     case: str
     label: str
     metrics: dict[str, float]
+    refused: str = ""
 
 
 def summarise(scores: list[Score]) -> dict[str, dict[str, dict[str, Any]]]:
@@ -30,8 +33,9 @@ def summarise(scores: list[Score]) -> dict[str, dict[str, dict[str, Any]]]:
         for metric in scores[0].metrics:
             every = {score.case: score.metrics[metric] for score in scores if score.label == label}
             defined = {case: value for case, value in every.items() if not math.isnan(value)}
-            values, choose = list(defined.values()), max if metric in LOWER_IS_BETTER else min
-            worst = choose(defined, key=defined.__getitem__, default=None)
+            values = list(defined.values())
+            badness = {case: abs(value) if metric in BEST_AT_ZERO else -value for case, value in defined.items()}
+            worst = max(badness, key=badness.__getitem__, default=None)
             by_metric[metric] = {
                 "mean": float(np.mean(values)) if values else None,
                 "deviation": float(np.std(values, ddof=1)) if len(values) > 1 else None,
@@ -42,13 +46,22 @@ def summarise(scores: list[Score]) -> dict[str, dict[str, dict[str, Any]]]:
     return summary
 
 
+def refusals(scores: list[Score]) -> dict[str, str]:
+    """The reason for each case that was refused."""
+    return {score.case: score.refused for score in scores if score.refused}
+
+
 def write_scores(scores: list[Score], folder: Path) -> None:
     """`scores.csv` and `scores.json`. An undefined metric is an empty cell, or null."""
     rows = [{name: None if math.isnan(value) else value for name, value in s.metrics.items()} for s in scores]
-    cases = [{"case": s.case, "label": s.label, **row} for s, row in zip(scores, rows, strict=True)]
+    cases = [
+        {"case": s.case, "label": s.label, **row, "refused": s.refused} for s, row in zip(scores, rows, strict=True)
+    ]
     write_csv(folder / "scores.csv", list(cases[0]), (case.values() for case in cases))
     with atomic_output(folder / "scores.json") as partial:
-        partial.write_text(json.dumps({"summary": summarise(scores), "cases": cases}, indent=1))
+        partial.write_text(
+            json.dumps({"summary": summarise(scores), "refused": refusals(scores), "cases": cases}, indent=1)
+        )
 
 
 def read_dice(path: Path) -> dict[tuple[str, str], float]:
@@ -57,7 +70,7 @@ def read_dice(path: Path) -> dict[tuple[str, str], float]:
     try:
         return {(row["case"], row["label"]): float(row["dice"]) for row in json.loads(path.read_bytes())["cases"]}
     except (ValueError, KeyError, TypeError) as error:
-        raise TrainingError(f"{path} is not a scores.json of train.evaluate") from error
+        raise TrainingError(f"{path} is not a scores.json of slabseg evaluate") from error
 
 
 def compare(scores: list[Score], others: dict[tuple[str, str], float]) -> dict[str, tuple[float, float]]:

@@ -31,10 +31,12 @@ def tune(
     thresholds = [recipe.threshold] if recipe.threshold else THRESHOLDS
 
     scores = dict.fromkeys(product(thresholds, clean_ups), 0.0)
-    for scan, truth in map(dataset.read, cases):
-        remembering = _remembering(backend)
+    for case in cases:
+        scan, truth = dataset.read(case)
+        others, remembering = dataset.read_others(case, scan), _remembering(backend)
         for threshold in thresholds:
-            raw = segment_scan(scan, replace(spec, threshold=threshold, clean_up=CleanUp()), remembering).mask
+            uncleaned = replace(spec, threshold=threshold, clean_up=CleanUp())
+            raw = segment_scan(scan, uncleaned, remembering, others=others).mask
             for rule in clean_ups:
                 clean_up(mask := raw.copy(), replace(spec, clean_up=rule), scan.voxel_ml)
                 scores[threshold, rule] += mean_dice(mask, truth, len(spec.labels)) / len(cases)
@@ -51,7 +53,7 @@ def _remembering(backend: Backend) -> Backend:
 
     def network(slab: np.ndarray) -> np.ndarray:
         if (key := slab.tobytes()) not in seen:
-            seen[key] = backend.lanes[0].run(slab[0, 0])[None]
+            seen[key] = backend.lanes[0].run(slab[0])[None]
         return seen[key]
 
     return Backend(backend.name, backend.device, backend.precision, [BlockingLane(network)])

@@ -52,7 +52,10 @@ def lower_sensor3d(graph: GraphBuilder, network: Sensor3D) -> str:
 
         return _unroll(graph, context, excite)[:: order.step]
 
-    x = graph.node("Unsqueeze", graph.node("Squeeze", graph.input, (0, 1)), (1,))
+    if network.channels == 1:  # This moves no memory.
+        x = graph.node("Unsqueeze", graph.node("Squeeze", graph.input, (0, 1)), (1,))
+    else:
+        x = graph.node("Transpose", graph.node("Squeeze", graph.input, (0,)), perm=[1, 0, 2, 3])
     skip_1 = layer("conv_2", layer("conv_1", x))
     skip_2 = layer("conv_5", layer("conv_4", graph.pool(skip_1, (2, 2))))
     skip_3 = layer("conv_8", layer("conv_7", graph.pool(skip_2, (2, 2))))

@@ -39,7 +39,7 @@ def _plain(name: str, depth: int, channels: int) -> Features:
 
 def lower_unet(graph: GraphBuilder, network: UNet, plan: Slabs) -> str:
     steps = _Steps(graph, network)
-    x, skips = _plain(graph.input, plan.depth, 1), []
+    x, skips = _plain(graph.input, plan.depth, network.channels), []
     for level in range(LEVELS + 1):
         features = steps.block(f"encoder.{level}", x)
         parts = steps.output(x, features)

@@ -64,7 +64,7 @@ class GraphBuilder:
             helper.make_node("Cast", [logits], [OUTPUT], to=single),
         ]
         depth, keep = ("depth", "kept") if spec.slabs.any_depth else (spec.slabs.depth, spec.slabs.keep)
-        inputs = [helper.make_tensor_value_info(INPUT, single, [1, 1, depth, "height", "width"])]
+        inputs = [helper.make_tensor_value_info(INPUT, single, [1, len(spec.inputs), depth, "height", "width"])]
         for weight, name in self._weights.items():
             shape = (*weight.shape[1::-1], *weight.shape[2:]) if weight.transposed else weight.shape
             inputs.append(helper.make_tensor_value_info(name, inner, shape))

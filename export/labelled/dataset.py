@@ -1,77 +1,83 @@
 """A labelled folder in nnU-Net's or the Medical Segmentation Decathlon's layout."""
 
-import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from zlib import error as ZlibError
 
+import nibabel
 import numpy as np
+from nibabel.filebasedimages import ImageFileError
+from nibabel.spatialimages import HeaderDataError
 
 from export.errors import TrainingError
+from export.labelled.description import modality_of, read_description
+from runtime.pipeline.channels import stored_like
 from runtime.readers import read_scan
 from runtime.scan import Scan
-from runtime.scan.axes import nearest_axes, reorient
+from runtime.scan.spaces import FLIP_RAS_LPS
 from runtime.support.endings import VOLUME_ENDINGS
 
 # The .img half of a pair is not a case of its own.
 ENDINGS = tuple(ending for ending in VOLUME_ENDINGS if ".img" not in ending)
-GRID_TOLERANCE_VOXELS = 0.1
 
 
 @dataclass(frozen=True)
 class Case:
+    """`others` are the files of further channels, unless `image` holds them all."""
+
     name: str
     image: Path
     label: Path
+    others: tuple[Path, ...] = ()
 
 
 @dataclass(frozen=True)
 class Dataset:
     """`labels` maps each foreground value of the label files to its name, in rising order.
 
-    `patients` maps a case to its patient, where a patient has several.
+    `patients` maps a case to its patient, where a patient has several. `channels` maps each channel's name to its
+    modality, where there are several; `modality` is the first one's.
     """
 
     folder: Path
     modality: str
     labels: dict[int, str]
     patients: dict[str, str]
+    channels: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def open(cls, folder: Path) -> "Dataset":
-        path = folder / "dataset.json"
-        try:
-            description = json.loads(path.read_bytes())
-            channels = list((description.get("channel_names") or description["modality"]).values())
-            # nnU-Net maps names to values, and the Decathlon values to names.
-            pairs = description["labels"].items()
-            values_first = all(key.isdigit() for key, _ in pairs) and not all(str(v).isdigit() for _, v in pairs)
-            labels = {int(key if values_first else value): str(value if values_first else key) for key, value in pairs}
-            patients = {case: str(patient) for case, patient in description.get("patients", {}).items()}
-        except OSError as error:
-            raise TrainingError(f"cannot read {path}: {error.strerror}") from error
-        except KeyError as error:
-            raise TrainingError(f'{path} must have "channel_names" (or "modality") and "labels"') from error
-        except (ValueError, TypeError, AttributeError, OverflowError) as error:
-            raise TrainingError(f"{path} is not valid JSON with one whole number for each label: {error}") from error
-        if len(channels) != 1:
-            raise TrainingError(f"{path} lists {len(channels)} image channels, and a model takes one")
-        if len(labels) != len(pairs) or not any(labels) or min(labels) < 0:
-            raise TrainingError(f"{path} must give each label a value of its own, with one or more above 0")
-        if "ignore" in labels.values():
-            raise TrainingError(f'{path} has an "ignore" label, and partly labelled scans are not supported')
-        modality = str(channels[0]).strip().upper()
-        modality = "MR" if modality.startswith(("MR", "T1", "T2", "FLAIR")) else modality
-        return cls(folder, modality, {value: labels[value] for value in sorted(labels) if value}, patients)
+        described = read_description(folder / "dataset.json")
+        names = described.channels
+        modalities = tuple(map(modality_of, names))
+        if len(set(names)) < len(names):
+            names = tuple(f"{name}_{number}" for number, name in enumerate(names))
+        channels = dict(zip(names, modalities, strict=True)) if len(names) > 1 else {}
+        return cls(folder, modalities[0], described.labels, described.patients, channels)
+
+    @property
+    def modalities(self) -> tuple[str, ...]:
+        return tuple(self.channels.values()) or (self.modality,)
 
     def cases(self, split: str = "Tr") -> list[Case]:
-        images, labels = scans_in(self.folder / f"images{split}"), scans_in(self.folder / f"labels{split}")
-        images = {name if name in labels else name.removesuffix("_0000"): path for name, path in images.items()}
-        for name in sorted(images.keys() ^ labels.keys()):
-            present, missing = (images[name], "labels") if name in images else (labels[name], "images")
-            raise TrainingError(f"{present} has no counterpart in {self.folder / (missing + split)}")
-        if not images:
-            raise TrainingError(f"{self.folder / f'images{split}'} holds no scans ({', '.join(ENDINGS)})")
-        return [Case(name, images[name], labels[name]) for name in sorted(images)]
+        image_folder, label_folder = self.folder / f"images{split}", self.folder / f"labels{split}"
+        images, labels = scans_in(image_folder), scans_in(label_folder)
+        cases = [self._claim_images(name, labels[name], images, image_folder) for name in sorted(labels)]
+        if images:
+            raise TrainingError(f"{images[min(images)]} has no counterpart in {label_folder}")
+        if not cases:
+            raise TrainingError(f"{image_folder} holds no scans ({', '.join(ENDINGS)})")
+        return cases
+
+    def _claim_images(self, name: str, label: Path, images: dict[str, Path], folder: Path) -> Case:
+        """Takes the case's files out of `images`: nnU-Net's one for each channel, or the Decathlon's one for all."""
+        if name in images:
+            return Case(name, images.pop(name), label)
+        stems = [f"{name}_{number:04}" for number in range(len(self.modalities))]
+        if missing := [stem for stem in stems if stem not in images]:
+            raise TrainingError(f"{label} has no counterpart in {folder}: {missing[0]} is missing")
+        first, *others = map(images.pop, stems)
+        return Case(name, first, label, tuple(others))
 
     def split(self, share: float, seed: int, fold: int = 0, folds: int | None = None) -> tuple[list[Case], list[Case]]:
         """Training and validation cases, which share no patient: a random share, or one of several folds."""
@@ -91,14 +97,27 @@ class Dataset:
         return set(scans_in(folder)) if folder.is_dir() else set()
 
     def read(self, case: Case) -> tuple[Scan, np.ndarray]:
-        image = read_scan(case.image)
+        """The first channel, and the mask."""
+        image = self._read_channel(case, 0)
         return image, self.read_mask(case.label, image)
+
+    def read_others(self, case: Case, image: Scan) -> list[Scan]:
+        """The channels after the first, which is `image`, stored like it."""
+        others = []
+        for number in range(1, len(self.modalities)):
+            scan = self._read_channel(case, number)
+            voxels = _on_grid_of(image, scan, case.others[number - 1] if case.others else case.image)
+            others.append(replace(scan, voxels=voxels, affine=image.affine, header=None))
+        return others
+
+    def _read_channel(self, case: Case, number: int) -> Scan:
+        if self.channels and not case.others:
+            return _read_volume(case.image, number, count=len(self.channels))
+        return read_scan((case.image, *case.others)[number])
 
     def read_mask(self, path: Path, image: Scan) -> np.ndarray:
         """A label file in the image's storage order, with its values renumbered 1, 2, ... as a model's are."""
-        values = _stored_like(read_scan(path), image)
-        if values is None:
-            raise TrainingError(f"{path} is not on its image's grid: size, spacing, origin or direction differs")
+        values = read_like(path, image)
         mask = np.zeros(values.shape, np.uint8)
         for number, value in enumerate(self.labels, start=1):
             mask[values == value] = number
@@ -120,14 +139,24 @@ def scans_in(folder: Path) -> dict[str, Path]:
     return found
 
 
-def _stored_like(label: Scan, image: Scan) -> np.ndarray | None:
-    """The label's voxels in the image's axis order, or None if the two grids differ in space."""
-    to_image = np.linalg.inv(image.affine) @ label.affine
-    axes = nearest_axes(to_image)
-    values = reorient(label.voxels, axes)
-    exact = np.diag([0.0, 0, 0, 1])
-    for axis, (stored, flipped) in enumerate(axes):
-        exact[2 - axis, 2 - stored] = -1 if flipped else 1
-        exact[2 - axis, 3] = values.shape[axis] - 1 if flipped else 0
-    drift = np.abs(to_image - exact) @ [*label.voxels.shape[::-1], 1]
-    return values if values.shape == image.voxels.shape and drift.max() <= GRID_TOLERANCE_VOXELS else None
+def read_like(path: Path, image: Scan) -> np.ndarray:
+    """A file's values in the image's storage order."""
+    return _on_grid_of(image, read_scan(path), path)
+
+
+def _read_volume(path: Path, number: int, *, count: int) -> Scan:
+    """One channel of a 4D NIfTI file."""
+    try:
+        image = nibabel.load(path)
+        if not isinstance(image, nibabel.Nifti1Pair) or image.shape[3:] != (count,):
+            raise TrainingError(f"{path} must be a NIfTI of {count} volumes, as dataset.json lists {count} channels")
+        return read_scan(Scan(np.asarray(image.dataobj[..., number]).T, FLIP_RAS_LPS @ image.affine))
+    except (ImageFileError, HeaderDataError, OSError, EOFError, ValueError, ZlibError) as error:
+        raise TrainingError(f"cannot read {path}: {error}") from error
+
+
+def _on_grid_of(image: Scan, scan: Scan, path: Path) -> np.ndarray:
+    values = stored_like(scan, image)
+    if values is None:
+        raise TrainingError(f"{path} is not on its image's grid: size, spacing, origin or direction differs")
+    return values

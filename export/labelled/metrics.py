@@ -14,6 +14,14 @@ def dice(predicted: np.ndarray, truth: np.ndarray) -> float:
     return float(2 * np.count_nonzero(predicted & truth) / total) if total else 1.0
 
 
+def volume_error_percent(predicted: np.ndarray, truth: np.ndarray) -> float:
+    """Negative for a mask that is too small. Undefined for a mask where there should be none."""
+    found, expected = np.count_nonzero(predicted), np.count_nonzero(truth)
+    if not expected:
+        return math.nan if found else 0.0
+    return float(100 * (found - expected) / expected)
+
+
 def roc_area(scores: np.ndarray, truth: np.ndarray) -> float:
     """The chance that a voxel of the organ outscores one outside it, with ties counting half."""
     inside, outside = np.sort(scores[truth]), scores[~truth]
@@ -71,6 +79,7 @@ def all_metrics(
         "accuracy": float(np.count_nonzero(predicted == truth) / truth.size),
         "roc_area": roc_area(predicted if probability is None else probability, truth),
         **distances(predicted, truth, affine, tolerance_mm),
+        "volume_error_percent": volume_error_percent(predicted, truth),
     }
 
 

@@ -25,12 +25,15 @@ class NetworkConfig:
     classes: int = 1
     batch_norm: bool = False
     recurrence: Recurrence = "bidirectional"
+    channels: int = 1
 
     def __post_init__(self) -> None:
         if self.arch not in ARCHITECTURES:
             raise ModelError(f"unknown architecture {self.arch!r}; choose from {', '.join(ARCHITECTURES)}")
-        if not all(isinstance(size, int) and size > 0 for size in (self.width, self.depth, self.classes)):
-            raise ModelError("a network's width, depth and number of classes are positive whole numbers")
+        if not all(
+            isinstance(size, int) and size > 0 for size in (self.width, self.depth, self.classes, self.channels)
+        ):
+            raise ModelError("a network's width, depth, classes and channels are positive whole numbers")
         if self.recurrence not in ("bidirectional", "forward", "none"):
             raise ModelError(f"the recurrence is bidirectional, forward or none, not {self.recurrence!r}")
         if self.arch == "sensor3d" and self.depth % 2 == 0:
@@ -40,6 +43,7 @@ class NetworkConfig:
         if self.arch == "sensor3d":
             return Sensor3D(
                 width=self.width,
+                channels=self.channels,
                 classes=self.classes,
                 context=self.depth,
                 batch_norm=self.batch_norm,
@@ -48,6 +52,7 @@ class NetworkConfig:
         return UNet(
             _WIRINGS[self.arch[:-2]],
             width=self.width,
+            channels=self.channels,
             classes=self.classes,
             depth=self.depth,
             batch_norm=self.batch_norm,

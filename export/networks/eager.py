@@ -10,7 +10,7 @@ from runtime.model.spec import Slabs
 
 @torch.no_grad()
 def kept_logits(network: Network, plan: Slabs, slab: np.ndarray) -> np.ndarray:
-    """What an exported graph must return for `slab[1, 1, depth, height, width]`."""
+    """What an exported graph must return for `slab[1, channels, depth, height, width]`."""
     weight = network.head.weight
     logits = network(torch.from_numpy(slab).to(weight.device, weight.dtype)).float().cpu().numpy()
     return logits if isinstance(network, Sensor3D) else logits[:, :, plan.margin : plan.margin + plan.keep]

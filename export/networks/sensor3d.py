@@ -42,7 +42,7 @@ class ConvLSTM(nn.Module):
 
 
 class Sensor3D(nn.Module):
-    """Maps runs of slices [batch, 1, n + context - 1, height, width] to logits [batch, classes, n, height, width].
+    """Maps slices [batch, channels, n + context - 1, height, width] to logits [batch, classes, n, height, width].
 
     Height and width are multiples of 8. `context` is the paper's o. Its ablations are `context=1`,
     `recurrence="forward"`, and `recurrence="none"`, which sums over the slices instead.
@@ -52,19 +52,20 @@ class Sensor3D(nn.Module):
         self,
         *,
         width: int = 64,
+        channels: int = 1,
         classes: int = 1,
         context: int = 3,
         batch_norm: bool = False,
         recurrence: Recurrence = "bidirectional",
     ) -> None:
         super().__init__()
-        self.width, self.context = width, context
+        self.width, self.context, self.channels = width, context, channels
         directions = {"bidirectional": 2, "forward": 1, "none": 0}[recurrence]
 
         def conv(inputs: int, outputs: int) -> Conv:
             return Conv(inputs, outputs, KERNEL, batch_norm)
 
-        self.conv_1, self.conv_2 = conv(1, width), conv(width, width)
+        self.conv_1, self.conv_2 = conv(channels, width), conv(width, width)
         self.conv_4, self.conv_5 = conv(width, 2 * width), conv(2 * width, 2 * width)
         self.conv_7, self.conv_8 = conv(2 * width, 4 * width), conv(4 * width, 4 * width)
         self.bidir_1 = nn.ModuleList(ConvLSTM(4 * width, 8 * width) for _ in range(directions))
@@ -77,8 +78,8 @@ class Sensor3D(nn.Module):
 
     def forward(self, run: Tensor) -> Tensor:
         batch = run.shape[0]
-        # Every context is computed on its own, as in the paper: [context * batch * n, 1, height, width].
-        x = run[:, 0].unfold(1, self.context, 1).permute(4, 0, 1, 2, 3).flatten(0, 2).unsqueeze(1)
+        # Every context is computed on its own, as in the paper: [context * batch * n, channels, height, width].
+        x = run.unfold(2, self.context, 1).permute(5, 0, 2, 1, 3, 4).flatten(0, 2)
         skip_1 = elu(self.conv_2(elu(self.conv_1(x)).contiguous(memory_format=torch.channels_last)))
         skip_2 = elu(self.conv_5(elu(self.conv_4(max_pool2d(skip_1, 2)))))
         skip_3 = elu(self.conv_8(elu(self.conv_7(max_pool2d(skip_2, 2)))))

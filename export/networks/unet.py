@@ -35,7 +35,7 @@ class Block(nn.Module):
 
 
 class UNet(nn.Module):
-    """Maps slabs [batch, 1, depth, height, width] to logits [batch, classes, depth, height, width].
+    """Maps slabs [batch, channels, depth, height, width] to logits [batch, classes, depth, height, width].
 
     Height and width are multiples of 16. A level pools along the slices while their number is even.
     """
@@ -45,17 +45,18 @@ class UNet(nn.Module):
         wiring: Wiring = "dense",
         *,
         width: int = 32,
+        channels: int = 1,
         classes: int = 1,
         depth: int = 16,
         batch_norm: bool = False,
         planar: bool = False,
     ) -> None:
         super().__init__()
-        self.wiring, self.planar = wiring, planar
+        self.wiring, self.planar, self.channels = wiring, planar, channels
         kernel = (1 if planar else 3, 3, 3)
         self.pools = [(1 if planar or depth % 2 ** (level + 1) else 2, 2, 2) for level in range(LEVELS)]
 
-        encoder, channels = [], 1
+        encoder = []
         for level in range(LEVELS + 1):
             encoder.append(Block(channels, width * 2**level, wiring, kernel, batch_norm))
             channels = encoder[-1].channels
