@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from export.card import describe
+from export.card import describe, with_lineage
 from export.checkpoint import Checkpoint
 from export.convert import PRECISIONS, from_model, to_model_file
 from export.int8 import try_int8
@@ -32,14 +32,14 @@ ASSUMED_GPU_BYTES = 8 * 2**30
 
 
 class Source(NamedTuple):
-    """What to export: from a `model` file, or from a run that held out the `validation` cases."""
+    """What to export: from a `model` file, or from a `run`'s checkpoint."""
 
     network: Network
     config: NetworkConfig
     spec: ModelSpec
     card: str
     model: Model | None = None
-    validation: Sequence[str] = ()
+    run: Checkpoint | None = None
 
 
 def main(argv: Sequence[str] | None = None, prog: str = "python -m export.build") -> int:
@@ -61,18 +61,20 @@ def main(argv: Sequence[str] | None = None, prog: str = "python -m export.build"
 
 
 def _build(arguments: argparse.Namespace) -> None:
-    network, config, spec, card, source, validation = _source(arguments)
+    network, config, spec, card, source, run = _source(arguments)
     if arguments.card:
         try:
             card = arguments.card.read_text(encoding="utf-8-sig")
         except UnicodeDecodeError as error:
             raise ModelError(f"the card {arguments.card} is not UTF-8 text") from error
+        card = with_lineage(card, run) if run else card
     inputs = [path for path in (arguments.checkpoint, arguments.card) if path]
     output = check_output(arguments.output or f"{config.arch}.slabseg", inputs)
     if output.suffix != ".slabseg" or (arguments.onnx and check_output(arguments.onnx, inputs).suffix != ".onnx"):
         raise ModelError("the model file's name must end in .slabseg, and a plain graph's in .onnx")
     dataset = Dataset.open(arguments.int8) if arguments.int8 else None
     if arguments.limits:
+        validation = run.run["cases"]["validation"] if run else ()
         spec = _with_limits(
             Model.from_bytes(to_model_file(network, config, spec, card)[0]), Dataset.open(arguments.limits), validation
         )
@@ -123,7 +125,7 @@ def _source(arguments: argparse.Namespace) -> Source:
         )
     if arguments.checkpoint and arguments.checkpoint.suffix != ".slabseg":
         run = Checkpoint.load(arguments.checkpoint)
-        source = Source(run.network(), run.config, run.spec, describe(run), validation=run.run["cases"]["validation"])
+        source = Source(run.network(), run.config, run.spec, describe(run), run=run)
     else:
         model = Model.load(arguments.checkpoint or SHIPPED_WEIGHTS[arguments.arch])
         source = Source(*from_model(model), model.spec, model.card, model)

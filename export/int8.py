@@ -1,7 +1,7 @@
 """Calibrating INT8 on real scans, and keeping it only where it is faster and the masks survive."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from export.labelled.dataset import Dataset
+from export.labelled.dataset import Case, Dataset
 from export.labelled.metrics import mean_dice
 from export.verify import CPU
 from runtime.backends import openvino
@@ -26,8 +26,11 @@ MIN_SPEED_UP, MIN_AGREEMENT, MAX_DICE_LOSS = 1.15, 0.995, 0.001
 MIN_CHANNELS = 16
 
 
-def calibrate(model: Model, scans: Iterable[Scan], slices: range | None = None) -> Ranges:
-    """The least and greatest value that each wide convolution reads. Zero, the padding, is always within them."""
+def calibrate(model: Model, scans: Iterable[Scan | Sequence[Scan]], slices: range | None = None) -> Ranges:
+    """The least and greatest value that each wide convolution reads, for scans or lists of channels.
+
+    Zero, the padding, is always within them.
+    """
     graph, ranges = Interpreter(model.graph("fp32"), CPU), Ranges()
 
     def note(step: Step, inputs: list[Any], _: Tensor) -> None:
@@ -37,7 +40,8 @@ def calibrate(model: Model, scans: Iterable[Scan], slices: range | None = None) 
 
     lane = BlockingLane(lambda slab: graph(torch.from_numpy(slab), note).numpy())
     for scan in scans:
-        segment_scan(scan, model.spec, Backend("torch", "cpu", "fp32", [lane]), slices=slices)
+        first, *others = [scan] if isinstance(scan, Scan) else scan
+        segment_scan(first, model.spec, Backend("torch", "cpu", "fp32", [lane]), others=others, slices=slices)
     return ranges
 
 
@@ -47,15 +51,15 @@ def try_int8(model: Model, dataset: Dataset) -> tuple[Ranges, str]:
         return {}, "INT8 was not tried: this CPU has no VNNI"
     cases = dataset.cases()
     cases = cases[:: max(1, len(cases) // (2 * CASES))][: 2 * CASES]
-    ranges = calibrate(model, (dataset.read(case)[0] for case in cases[::2]))
+    ranges = calibrate(model, (_read(dataset, case)[0] for case in cases[::2]))
     backends = [
         openvino.open_backend(replace(model, int8={}), None, None, full_precision=True),
         openvino.open_backend(replace(model, int8={}), None, None),
         openvino.open_backend(replace(model, int8=ranges), None, None),
     ]
     rows, classes = [], len(model.spec.labels)
-    for scan, truth in map(dataset.read, cases[1::2] or cases):
-        exact, small = (segment_scan(scan, model.spec, backend).mask for backend in backends[::2])
+    for (scan, *others), truth in (_read(dataset, case) for case in cases[1::2] or cases):
+        exact, small = (segment_scan(scan, model.spec, backend, others=others).mask for backend in backends[::2])
         rows.append(
             (mean_dice(small, exact, classes), mean_dice(exact, truth, classes) - mean_dice(small, truth, classes))
         )
@@ -67,6 +71,11 @@ def try_int8(model: Model, dataset: Dataset) -> tuple[Ranges, str]:
         f"INT8 is {'kept' if kept else 'dropped'}: on {len(rows)} case(s) it is {speed_up:.2f}x as fast as"
         f" {backends[1].precision}, agrees with FP32 to a Dice of {agreement:.4f} or more, and costs {loss:.4f} of Dice"
     )
+
+
+def _read(dataset: Dataset, case: Case) -> tuple[list[Scan], np.ndarray]:
+    scan, truth = dataset.read(case)
+    return [scan, *dataset.read_others(case, scan)], truth
 
 
 def _seconds_for_a_slab(model: Model, backend: Backend) -> float:

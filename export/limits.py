@@ -50,12 +50,15 @@ def measure_limits(
 
 
 def _right_results(spec: ModelSpec, backend: Backend, dataset: Dataset, case: Case) -> list[Segmentation]:
-    scan, truth, *_ = dataset.read(case)
-    results = [segment_scan(scan, spec, backend)]
+    scan, truth = dataset.read(case)
+    others = dataset.read_others(case, scan)
+    results = [segment_scan(scan, spec, backend, others=others)]
+    if not truth.any():
+        return results
     least_dice = mean_dice(results[0].mask, truth, len(spec.labels)) - DICE_SLACK
-    for copy in ordinary_copies(scan, truth) if truth.any() else ():
-        result = segment_scan(copy.scan, spec, backend)
-        if mean_dice(result.mask, copy.truth, len(spec.labels)) >= least_dice:
+    for first, *rest in zip(*(ordinary_copies(channel, truth) for channel in (scan, *others)), strict=True):
+        result = segment_scan(first.scan, spec, backend, others=[copy.scan for copy in rest])
+        if mean_dice(result.mask, first.truth, len(spec.labels)) >= least_dice:
             results.append(result)
     return results
 
@@ -64,7 +67,7 @@ def _label_limits(spec: ModelSpec, dataset: Dataset) -> tuple[LabelLimits, ...]:
     """From the labels alone, so training cases serve too."""
     seen: list[list[tuple[float, float, bool]]] = [[] for _ in spec.labels]
     for case in _spread(dataset.cases(), CASES_MEASURED):
-        scan, truth, *_ = dataset.read(case)
+        scan, truth = dataset.read(case)
         for rows, organ in zip(seen, clean_up(truth.copy(), spec, scan.voxel_ml), strict=True):
             if organ.box:
                 mean = np.nanmean(scan.voxels[organ.box][truth[organ.box] == organ.value])

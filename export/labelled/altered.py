@@ -67,7 +67,13 @@ def ordinary_copies(scan: Scan, truth: np.ndarray) -> Iterator[Copy]:
 def mangled_copies(scan: Scan, truth: np.ndarray, *, is_ct: bool) -> Iterator[Copy]:
     """What must come out right, empty or refused. `truth` must hold a label."""
     case = _Upright(scan, truth)
-    flips = {"upside down": 0, "front to back": 1, "mirrored": 2, "turned 180 degrees": (1, 2), "feet first": (0, 2)}
+    flips: dict[str, int | tuple[int, int]] = {
+        "upside down": 0,
+        "front to back": 1,
+        "mirrored": 2,
+        "turned 180 degrees": (1, 2),
+        "feet first": (0, 2),
+    }
     for name, axes in flips.items():
         yield case.copy(name, np.flip(case.voxels, axes), np.flip(case.truth, axes))
     for name, (a, b) in {"turned 90 degrees": (1, 2), "tipped 90 degrees": (0, 1)}.items():
