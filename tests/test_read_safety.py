@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from pydicom import uid
 
 from runtime import ScanError, read_scan
-from runtime.readers import entries, guards
+from runtime.readers import guards
 from tests.dicom_series import (
     ENCODERS,
     assert_same_scan,
@@ -127,7 +127,7 @@ def test_a_zip_with_a_wrong_checksum_is_refused(tmp_path):
 
 
 def test_too_many_files_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(entries, "MAX_FILES", 2)
+    monkeypatch.setattr(guards, "MAX_FILES", 2)
     for source in (save_sample("zip", tmp_path), tmp_path / ".unpacked"):
         with pytest.raises(ScanError, match="more than 2 files"):
             read_scan(source)
@@ -177,6 +177,7 @@ def test_pipes_and_link_loops_do_not_hang(tmp_path):
         read_scan(tmp_path / "pipe.nii")
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="links need a privilege there, and Wine makes none")
 def test_a_broken_link_stops_a_series_only_where_it_stands_for_a_slice(tmp_path):
     save_series(series_of(SCAN), tmp_path)
     last = max(tmp_path.iterdir())

@@ -4,6 +4,7 @@ import io
 import os
 import re
 import zipfile
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -12,7 +13,9 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from runtime.errors import ScanError
-from runtime.readers.guards import MAX_FILES, expansion_limit
+from runtime.readers.guards import check_file_count, is_clutter
+from runtime.readers.zips import CheckedMember, checked_members
+from runtime.support.long_paths import unlimited
 
 
 @dataclass(frozen=True)
@@ -26,8 +29,9 @@ class Entry:
 
     @staticmethod
     def existing(path: Path) -> "Entry":
-        if not path.is_file():
-            raise ScanError(f"{path} is not a regular file or a folder" if path.exists() else f"{path} does not exist")
+        if not unlimited(path).is_file():
+            cause = "is not a regular file or a folder" if unlimited(path).exists() else "does not exist"
+            raise ScanError(f"{path} {cause}")
         return Entry(path)
 
     @property
@@ -36,7 +40,7 @@ class Entry:
 
     @property
     def size(self) -> int:
-        return self.path.stat().st_size
+        return unlimited(self.path).stat().st_size
 
     @property
     def name_pattern(self) -> tuple[Path, str]:
@@ -44,11 +48,11 @@ class Entry:
         return self.path.parent, re.sub(r"\d+", "#", self.path.name.lower())
 
     def open(self) -> IO[bytes]:
-        return self.path.open("rb")
+        return unlimited(self.path).open("rb")
 
     def beside(self, name: str) -> "Entry | None":
         path = self.path.parent / name
-        return Entry(path) if path.is_file() else None
+        return Entry(path) if unlimited(path).is_file() else None
 
     def neighbours(self) -> "list[Entry]":
         """The files of its folder, itself among them."""
@@ -97,6 +101,7 @@ class Member(Entry):
     """A file in a zip. Its path continues the zip's own."""
 
     archive: "Archive" = field(compare=False, repr=False)
+    parts: tuple[str, ...] = field(repr=False)
 
     @property
     def on_disk(self) -> Path | None:
@@ -104,16 +109,15 @@ class Member(Entry):
 
     @property
     def size(self) -> int:
-        return self.archive.index[self.path].file_size
+        return self.archive.members[self.parts].file_size
 
     def open(self) -> IO[bytes]:
         # Parsers make many tiny reads and short steps back, which a bare zip stream serves slowly.
-        stream: Any = self.archive.zip.open(self.archive.index[self.path])
-        return io.BufferedReader(stream)
+        return io.BufferedReader(CheckedMember(self.archive.zip, self.archive.members[self.parts]))
 
     def beside(self, name: str) -> Entry | None:
-        path = self.path.parent / name
-        return Member(path, self.archive) if path in self.archive.index else None
+        parts = (*self.parts[:-1], *name.split("/"))
+        return Member(self.path.parent / name, self.archive, parts) if parts in self.archive.members else None
 
     def neighbours(self) -> list[Entry]:
         return [entry for entry in self.archive.entries if entry.path.parent == self.path.parent]
@@ -129,8 +133,15 @@ class Archive:
             if not zipfile.is_zipfile(stream):
                 raise ScanError(f"{file} is cut short or damaged: the zip has no directory")
             self.zip = opened.enter_context(zipfile.ZipFile(stream))
-            self.index = _checked_index(file, self.zip.infolist())
+            self.members = checked_members(self.zip, file, file.size)
             self.close = opened.pop_all().close
+        self._parts_at: dict[Path, tuple[str, ...]] = {}
+        repeats: Counter[Path] = Counter()
+        for parts in sorted(self.members):
+            path = file.path.joinpath(*parts)
+            repeats[path] += 1
+            # On Windows, paths that differ only by case are equal. All but the first get a folder of their own.
+            self._parts_at[path if repeats[path] == 1 else file.path.joinpath(f"~{repeats[path]}", *parts)] = parts
 
     def __enter__(self) -> "Archive":
         return self
@@ -140,13 +151,13 @@ class Archive:
 
     @property
     def entries(self) -> list[Entry]:
-        return [Member(path, self) for path in sorted(self.index)]
+        return [Member(path, self, parts) for path, parts in self._parts_at.items()]
 
     def entry(self, path: Path) -> Entry:
         """The member whose path, which continues the zip's own, this is."""
-        if path not in self.index:
+        if path not in self._parts_at:
             raise ScanError(f"{path} does not exist")
-        return Member(path, self)
+        return Member(path, self, self._parts_at[path])
 
 
 def files_of(*entries: Entry) -> tuple[Path, ...]:
@@ -157,14 +168,17 @@ def files_of(*entries: Entry) -> tuple[Path, ...]:
 def walk(folder: Path, on_error: Callable[[OSError], None]) -> Iterator[list[Entry]]:
     """The files of a folder, then of each one under it, without hidden ones. Links are followed, each folder once."""
     seen: set[str] = set()
-    for parent, folders, names in os.walk(folder, onerror=on_error, followlinks=True):
+    top = unlimited(folder)
+    for parent, folders, names in os.walk(top, onerror=on_error, followlinks=True):
         if (real := os.path.realpath(parent)) in seen:
             folders.clear()
             continue
         seen.add(real)
         folders[:] = sorted(name for name in folders if not is_clutter(name))
-        paths = (Path(parent, name) for name in sorted(names) if not is_clutter(name))
-        yield [Entry(path) for path in paths if not _is_special(path)]
+        plain = folder / Path(parent).relative_to(top)
+        yield [
+            Entry(plain / name) for name in sorted(names) if not (is_clutter(name) or _is_special(Path(parent, name)))
+        ]
 
 
 def _is_special(path: Path) -> bool:
@@ -184,32 +198,5 @@ def folder_entries(folder: Path, *, nested: bool = True) -> list[Entry]:
     entries: list[Entry] = []
     for subfolders, files in enumerate(islice(walk(folder, refuse), None if nested else 1)):
         entries += files
-        _check_count(subfolders + len(entries), folder)
+        check_file_count(subfolders + len(entries), folder)
     return sorted(entries, key=str)
-
-
-def _checked_index(file: Entry, members: list[zipfile.ZipInfo]) -> dict[Path, zipfile.ZipInfo]:
-    _check_count(len(members), file.path)
-    expanded, limit = sum(member.file_size for member in members), expansion_limit(file.size)
-    if expanded > limit:
-        raise ScanError(f"{file} expands to {expanded:,} bytes; the limit for a zip of its size is {limit:,}")
-    index: dict[Path, zipfile.ZipInfo] = {}
-    for member in members:
-        parts = [part for part in member.filename.replace("\\", "/").split("/") if part not in ("", ".", "..")]
-        if member.is_dir() or any(map(is_clutter, parts)):
-            continue
-        # zipfile puts no bound on what one read of the other methods expands to.
-        if member.flag_bits & 1 or member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-            raise ScanError(f"{file} is encrypted, or not compressed with deflate: unpack it first")
-        if index.setdefault(file.path.joinpath(*parts), member) is not member:
-            raise ScanError(f"{file} holds several files named {member.filename!r}")
-    return index
-
-
-def is_clutter(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
-
-
-def _check_count(count: int, container: Path) -> None:
-    if count > MAX_FILES:
-        raise ScanError(f"{container} holds more than {MAX_FILES:,} files, which is the limit for one scan")

@@ -38,6 +38,15 @@ def volume_shape(sizes: Sequence[int], name: object) -> tuple[int, int, int]:
     return sizes[2], sizes[1], sizes[0]
 
 
+def check_file_count(count: int, container: object) -> None:
+    if count > MAX_FILES:
+        raise ScanError(f"{container} holds more than {MAX_FILES:,} files, which is the limit for one scan")
+
+
+def is_clutter(name: str) -> bool:
+    return name.startswith(".") or name == "__MACOSX"
+
+
 def expansion_limit(compressed_bytes: int) -> int:
     return min(max(compressed_bytes * MAX_EXPANSION, FREE_EXPANSION_BYTES), MAX_ARCHIVE_BYTES)
 

@@ -15,6 +15,7 @@ from runtime.readers.holding import Holding
 from runtime.readers.options import Options
 from runtime.scan import Scan
 from runtime.support.endings import Format
+from runtime.support.long_paths import unlimited
 
 VOLUME_READERS = {Format.NIFTI: "nifti", Format.NRRD: "nrrd", Format.METAIMAGE: "metaimage", Format.MGH: "mgh"}
 _FORMATS = (
@@ -26,9 +27,9 @@ _MOST_LISTED = 10
 
 def open_path(path: Path, options: Options, opened: ExitStack) -> Holding:
     """`opened` takes the zips, which must stay open until the voxels are read."""
-    if path.is_dir():
+    if unlimited(path).is_dir():
         return open_collection(folder_entries(path), path, options, opened)
-    if path.name.upper() == "DICOMDIR" and path.is_file():
+    if path.name.upper() == "DICOMDIR" and unlimited(path).is_file():
         return open_path(path.parent, options, opened)
     return open_entry(Entry.existing(path), options, opened)
 

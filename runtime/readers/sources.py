@@ -13,7 +13,7 @@ import numpy as np
 from runtime.errors import ScanError
 from runtime.readers.entries import Entry, InMemory
 from runtime.readers.formats import by_format
-from runtime.readers.guards import MAX_FILES, quietly, refusing
+from runtime.readers.guards import MAX_FILES, check_file_count, quietly, refusing
 from runtime.readers.holding import Holding, OneVolume
 from runtime.readers.options import Options
 from runtime.readers.paths import open_entry, open_path
@@ -68,8 +68,7 @@ def _holding(source: Any, options: Options, opened: ExitStack) -> Holding:
     items = [source]
     if is_list and not is_instance(source, "pydicom", "Dataset"):
         items = list(islice(source, MAX_FILES + 1))
-    if len(items) > MAX_FILES:
-        raise ScanError(f"the list holds more than {MAX_FILES:,} items, which is the limit for one scan")
+    check_file_count(len(items), "the list")
     if items and all(map(_is_file, items)):
         return _open_listed(items, options, opened)
     if items and all(is_instance(item, "pydicom", "Dataset") for item in items):
