@@ -63,10 +63,10 @@ def test_case(cases, index, capfd, recwarn, caplog):
         scan = read_scan(case["path"], **case.get("options", {}))
         assert_points_match(scan, case)
         assert set(codes(scan)) == WARNINGS.get(case["id"], set())
-        assert np.isfinite(scan.voxels).all() == ("missing_values" not in codes(scan))
+        assert np.isfinite(scan.voxels).all()
         assert scan.files and all(file.is_file() for file in scan.files)
-        if "air_points" in case:  # NIfTI does not say that it is CT, so only the model can make air of them.
-            assert np.isnan(values_at(scan, case["air_points"])).all()
+        if "air_points" in case:
+            assert (values_at(scan, case["air_points"]) < -900).all()
     assert capfd.readouterr() == ("", "")
     assert not recwarn.list and not caplog.records
 

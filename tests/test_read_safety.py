@@ -22,7 +22,6 @@ from runtime.readers import guards
 from tests.dicom_series import (
     ENCODERS,
     assert_same_scan,
-    codes,
     enhanced_of,
     noise_scan,
     save_series,
@@ -88,7 +87,7 @@ def test_a_mutated_scan_is_read_or_refused_in_silence(tmp_path, kind, capfd, rec
             assert len(str(error).splitlines()) == 1 and mutated[:length] != original
             outcomes.add("refused")
         else:
-            assert np.isfinite(scan.voxels).all() or "missing_values" in codes(scan)
+            assert np.isfinite(scan.voxels).all()
             if kind in CHECKSUMMED or mutated[:length] == original:
                 assert_same_scan(scan, whole)
             outcomes.add("read")

@@ -71,13 +71,13 @@ def test_a_partly_inverted_mr_is_refused():
         (-2500, {"PixelPaddingValue": -2000, "PixelPaddingRangeLimit": -3000}, 0),
         (30000, {"PixelPaddingValue": 30000, "Modality": "CT"}, -1000),
         (-3024, {"PixelPaddingValue": -3024, "Modality": "CT"}, -3024),
-        (-32768, {"PixelPaddingValue": -32768, "Modality": "OT"}, np.nan),
+        (-32768, {"PixelPaddingValue": -32768, "Modality": "OT", "RescaleIntercept": -70}, -70),
     ],
 )
 def test_padding_is_background(tmp_path, syntax, padding, tags, background):
     scan = read_saved(storing(np.where(OUTSIDE, padding, SIGNAL), **tags), tmp_path, syntax)
-    np.testing.assert_array_equal(scan.voxels, np.where(OUTSIDE, background, SIGNAL))
-    assert scan.voxels.dtype == (np.float32 if np.isnan(background) else np.int16)
+    np.testing.assert_array_equal(scan.voxels, np.where(OUTSIDE, background, SIGNAL + tags.get("RescaleIntercept", 0)))
+    assert scan.voxels.dtype == (np.float32 if tags.get("Modality") == "OT" else np.int16)
 
 
 def test_tissue_that_has_the_padding_value_stays():

@@ -93,11 +93,11 @@ def test_nifti_scaling_stays_compact(tmp_path, slope, dtype):
 
 
 @pytest.mark.parametrize("lowest", [-1024, -120, 5])
-def test_missing_values_stay_nan_whatever_the_other_values_suggest(tmp_path, lowest):
+def test_missing_values_become_the_lowest_with_no_guess_at_air(tmp_path, lowest):
     voxels = np.full((2, 3, 4), lowest, np.float32)
     voxels[1, 2, :3] = np.nan, np.inf, -np.inf
     scan = read_scan(save_nifti(tmp_path / "a.nii", voxels))
-    np.testing.assert_array_equal(scan.voxels, np.where(np.isfinite(voxels), voxels, np.nan))
+    np.testing.assert_array_equal(scan.voxels, np.where(np.isfinite(voxels), voxels, min(lowest, 0)))
     assert codes(scan) == ["missing_values"]
     with pytest.raises(ScanError, match="holds no values"):
         read_scan(save_nifti(tmp_path / "a.nii", voxels * np.nan))

@@ -175,10 +175,9 @@ def walk(folder: Path, on_error: Callable[[OSError], None]) -> Iterator[list[Ent
             continue
         seen.add(real)
         folders[:] = sorted(name for name in folders if not is_clutter(name))
+        files = (name for name in sorted(names) if not is_clutter(name) and not _is_special(Path(parent, name)))
         plain = folder / Path(parent).relative_to(top)
-        yield [
-            Entry(plain / name) for name in sorted(names) if not (is_clutter(name) or _is_special(Path(parent, name)))
-        ]
+        yield [Entry(plain / name) for name in files]
 
 
 def _is_special(path: Path) -> bool:

@@ -53,18 +53,20 @@ def _fits_int16(stored: np.ndarray, slope: float, intercept: float) -> bool:
 
 
 def with_missing_values(scan: Scan) -> Scan:
-    """NaN and infinities mark what lay outside the field of view. They become air in a CT, and NaN elsewhere."""
+    """NaN and infinities mark what lay outside the field of view. They become the lowest value, at most 0 or air."""
     if scan.voxels.dtype.kind != "f":
         return scan
     affected = [plane for plane in scan.voxels if not np.isfinite(plane).all()]
     if not affected:
         return scan
-    # One slice of a stream may well be empty.
-    if len(scan.voxels) > 1 and not any(np.isfinite(plane).any() for plane in scan.voxels):
+    lowest = min(float(plane.min(where=np.isfinite(plane), initial=np.inf)) for plane in scan.voxels)
+    if lowest == np.inf and len(scan.voxels) > 1:  # One slice of a stream may well be empty.
         raise ScanError("the scan holds no values: every voxel is NaN or infinite")
-    is_ct = is_hounsfield(scan.modality, scan.units)
+    if is_hounsfield(scan.modality, scan.units):
+        background = min(lowest, AIR_HU)
+    else:
+        background = np.nan if lowest == np.inf else min(lowest, 0)
     for plane in affected:
-        plane[~np.isfinite(plane)] = AIR_HU if is_ct else np.nan
-    meaning = f"were set to air, {AIR_HU} HU" if is_ct else "count as background"
-    caveat = Caveat("missing_values", f"some voxels have no value (NaN, infinite or padding), and {meaning}")
+        plane[~np.isfinite(plane)] = background
+    caveat = Caveat("missing_values", "some voxels have no value (NaN, infinite or padding), and count as background")
     return replace(scan, warnings=(*scan.warnings, caveat))
