@@ -1,6 +1,6 @@
 """SEG and RTSTRUCT, decoded here from their own geometry and laid over the files that they refer to."""
 
-from dataclasses import replace
+import io
 
 import highdicom
 import numpy as np
@@ -10,12 +10,20 @@ from pydicom.sr.codedict import codes
 from skimage.measure import grid_points_in_poly
 
 from runtime import OutputError, Scan, read_scan
-from runtime.pipeline.clean_up import clean_up
 from runtime.writers import check_outputs
-from tests.dicom_series import enhanced_of, noise_scan, save_series, series_of
+from tests.dicom_series import dataset_of, enhanced_of, noise_scan, save_series, series_of
+from tests.many_labels import labelled_result
 from tests.phantoms import phantom, threshold_result
 
+DICOM_KINDS = ("dicom_seg", "rtstruct", "dicom_sr", "dicom_preview")
 LABELS = ("liver", "vertebrae", "Läsion")
+INVALID_TAGS = {
+    "PatientAge": "42",
+    "StudyDescription": "x" * 70,
+    "PatientSex": "U",
+    "StudyDate": "2020-01-31",
+    "StudyTime": "12:30:00",
+}
 # The steps in LPS mm along a row, down a column, and from slice to slice.
 GEOMETRIES = {
     "axial": [(0.5, 0, 0), (0, 0.9, 0), (0, 0, 2.5)],
@@ -48,9 +56,7 @@ def labelled_series(geometry="axial", **tags):
 
 
 def with_mask(scan, mask, labels=LABELS):
-    template = threshold_result(phantom(), {"model_sha256": "ab" * 32}, name="abdomen", labels=labels[:1])
-    spec, mask = replace(template.models[0].spec, labels=labels), mask.astype(np.uint8)
-    return replace(template, scan=scan, mask=mask, organs=clean_up(mask, spec, scan.voxel_ml))
+    return labelled_result(scan, mask, dict(enumerate(labels, start=1)))
 
 
 def segmented(datasets, folder):
@@ -63,6 +69,10 @@ def save_both(result, folder):
     result.save_dicom_seg(folder / "seg.dcm")
     result.save_rtstruct(folder / "rtstruct.dcm")
     return folder / "seg.dcm", folder / "rtstruct.dcm"
+
+
+def read_back(result, kind):
+    return pydicom.dcmread(io.BytesIO(result.to_bytes(kind)))
 
 
 def saved(result, folder):
@@ -173,10 +183,12 @@ def test_highdicom_reads_the_codes_the_algorithm_and_the_pixels(tmp_path):
 @pytest.mark.parametrize(("encoding", "name"), [("ISO_IR 100", "Müller^José"), ("GB18030", "王^小东")])
 def test_each_is_a_new_series_of_the_same_patient_and_study(tmp_path, encoding, name):
     datasets = labelled_series(SpecificCharacterSet=encoding, PatientName=name, AccessionNumber="A17")
-    outputs = saved(segmented(datasets, tmp_path), tmp_path)
-    for keyword in ("PatientName", "PatientID", "AccessionNumber", "StudyInstanceUID", "FrameOfReferenceUID"):
-        assert [output[keyword].value for output in outputs] == [datasets[0][keyword].value] * 2
-    assert len({each.SeriesInstanceUID for each in (*outputs, datasets[0])}) == 3
+    result = segmented(datasets, tmp_path)
+    outputs = [read_back(result, kind) for kind in DICOM_KINDS]
+    for keyword in ("PatientName", "PatientID", "AccessionNumber", "StudyInstanceUID"):
+        assert [output[keyword].value for output in outputs] == [datasets[0][keyword].value] * 4
+    assert [output.FrameOfReferenceUID for output in outputs[:2]] == [datasets[0].FrameOfReferenceUID] * 2
+    assert len({each.SeriesInstanceUID for each in (*outputs, datasets[0])}) == 5
 
 
 def test_both_get_one_frame_of_reference_where_the_source_has_none(tmp_path):
@@ -192,14 +204,16 @@ def test_lossy_compression_of_the_source_is_declared(tmp_path):
 
 
 def test_source_tags_that_break_the_rules_are_copied_in_silence(tmp_path, recwarn):
-    result = segmented(labelled_series(StudyID="S" * 20, StudyInstanceUID="1.02.anonymous"), tmp_path)
+    result = segmented(
+        labelled_series(StudyID="S" * 20, StudyInstanceUID="1.02.anonymous", SeriesInstanceUID="1.03.x"), tmp_path
+    )
     recwarn.clear()
-    paths = save_both(result, tmp_path)
+    files = list(map(result.to_bytes, DICOM_KINDS))
     assert not recwarn.list
-    assert all(b"S" * 20 in path.read_bytes() and b"1.02.anonymous" in path.read_bytes() for path in paths)
+    assert all(b"S" * 20 in file and b"1.02.anonymous" in file for file in files)
 
 
-@pytest.mark.parametrize("kind", ["dicom_seg", "rtstruct"])
+@pytest.mark.parametrize("kind", DICOM_KINDS)
 @pytest.mark.parametrize(
     ("tags", "cause"),
     [
@@ -216,3 +230,75 @@ def test_a_source_that_cannot_be_referred_to_is_refused_early_and_late(tmp_path,
     with pytest.raises(OutputError, match=cause):
         getattr(threshold_result(scan), f"save_{kind}")(tmp_path / "out.dcm")
     assert not list(tmp_path.iterdir())
+
+
+def test_mask_values_with_gaps_and_absent_labels(tmp_path):
+    datasets, names = labelled_series(), {3: "spleen", 5: "liver", 40: "kidney_left", 200: "kidney_cyst_right"}
+    result = labelled_result(read_scan(datasets), np.array([0, 5, 40, 200])[awkward_labels()], names)
+    seg, rtstruct = saved(result, tmp_path)
+    assert [(each.SegmentNumber, each.SegmentLabel) for each in seg.SegmentSequence] == [*enumerate(names.values(), 1)]
+    assert {each.ROINumber: each.ROIName for each in rtstruct.StructureSetROISequence} == names
+    assert seg.NumberOfFrames == sum(len(np.unique(plane[plane > 0])) for plane in awkward_labels())
+    assert "not found" in seg.SegmentSequence[0].SegmentDescription
+    uids = [dataset.SOPInstanceUID for dataset in datasets]
+    found = highdicom.seg.segread(tmp_path / "seg.dcm").get_pixels_by_source_instance(
+        uids, combine_segments=True, assert_missing_frames_are_empty=True
+    )
+    np.testing.assert_array_equal(np.array([0, *names])[found], result.mask)
+
+
+@pytest.mark.parametrize("name", [b"Pr\xc3\xbcfer^Zo\xc3\xab", b"Pr\xfcfer^Zo\xeb"], ids=["utf8", "latin1"])
+@pytest.mark.parametrize("declared", [None, "ISO_IR 100", "ISO_IR 192"])
+@pytest.mark.parametrize("was_looked_at", [False, True])
+def test_a_name_keeps_its_bytes_and_its_character_set(tmp_path, name, declared, was_looked_at):
+    own = {"SpecificCharacterSet": declared} if declared else {}
+    for path in save_series(labelled_series(PatientName="#" * len(name), **own), tmp_path):
+        path.write_bytes(path.read_bytes().replace(b"#" * len(name), name))
+    result = with_mask(read_scan(tmp_path), awkward_labels(), ("肝", "b", "c"))
+    if was_looked_at:
+        if declared == "ISO_IR 192" and b"\xfc" in name:
+            pytest.skip("pydicom drops bytes that it cannot decode, once the host has looked at them")
+        assert result.scan.header.frames[0].instance.PatientName
+    for kind in DICOM_KINDS[:3]:
+        output = read_back(result, kind)
+        assert (output.get_item("PatientName").value, output.get("SpecificCharacterSet")) == (name, declared)
+    label = read_back(result, "dicom_seg").SegmentSequence[0].SegmentLabel
+    assert label == ("肝" if declared == "ISO_IR 192" else "Gan")
+
+
+@pytest.mark.parametrize(
+    ("declared", "name", "label", "used"),
+    [
+        ("ISO_IR 100", "Smith", "Läsion", "ISO_IR 100"),
+        ("ISO_IR 100", "Smith", "肝臓", "ISO_IR 192"),
+        (["", "ISO 2022 IR 87"], "Yamada=山田", "肝臓", ["", "ISO 2022 IR 87"]),
+        ("ISO_IR 144", "Иванов", "печень", "ISO_IR 144"),
+    ],
+)
+def test_a_label_keeps_its_letters_wherever_the_patients_name_allows(tmp_path, declared, name, label, used):
+    save_series(labelled_series(SpecificCharacterSet=declared, PatientName=name), tmp_path)
+    seg = read_back(with_mask(read_scan(tmp_path), awkward_labels() > 0, (label,)), "dicom_seg")
+    assert (seg.SpecificCharacterSet, seg.PatientName, seg.SegmentSequence[0].SegmentLabel) == (used, name, label)
+
+
+def test_a_name_that_was_never_in_a_file_is_written_as_utf8():
+    seg = read_back(with_mask(read_scan(labelled_series(PatientName="王^小东")), awkward_labels()), "dicom_seg")
+    assert (seg.SpecificCharacterSet, seg.PatientName) == ("ISO_IR 192", "王^小东")
+
+
+def test_valid_tags_are_copied_and_invalid_ones_are_not(tmp_path):
+    valid = {"PatientAge": "042Y", "PatientSex": "F", "StudyDate": "20200131", "StudyDescription": "Abdomen"}
+    seg = read_back(segmented(labelled_series(**valid), tmp_path), "dicom_seg")
+    assert {keyword: seg.get(keyword) for keyword in valid} == valid
+    seg = read_back(segmented(labelled_series(**INVALID_TAGS), tmp_path), "dicom_seg")
+    assert [seg.get(keyword) for keyword in INVALID_TAGS] == [None, None, "", "", ""]
+
+
+@pytest.mark.parametrize("kind", DICOM_KINDS)
+def test_de_identification_is_passed_on(tmp_path, kind):
+    method = dataset_of(CodeValue="113100", CodingSchemeDesignator="DCM", CodeMeaning="Basic profile")
+    datasets = labelled_series(PatientIdentityRemoved="YES", DeidentificationMethodCodeSequence=[method])
+    output = read_back(segmented(datasets, tmp_path), kind)
+    assert (output.PatientIdentityRemoved, *output.DeidentificationMethodCodeSequence) == ("YES", method)
+    datasets = labelled_series(PatientIdentityRemoved="YES", DeidentificationMethod=["Names", "Dates"])
+    assert read_back(segmented(datasets, tmp_path), kind).DeidentificationMethod == ["Names", "Dates"]

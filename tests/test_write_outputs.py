@@ -1,16 +1,19 @@
 """What holds for every output."""
 
 import gzip
+import io
 import resource
 import subprocess
 import sys
 from dataclasses import replace
+from zipfile import ZipFile
 
 import numpy as np
 import pytest
 
 from runtime import OutputError, read_scan
 from runtime.writers import check_outputs
+from runtime.writers.kinds import KINDS
 from tests.dicom_series import save_series, series_of
 from tests.phantoms import phantom, threshold_result
 
@@ -23,8 +26,13 @@ NAMES = {
     "mesh": "mesh.STL",
     "report": "report.json",
     "preview": "preview.png",
+    "dicom_sr": "sr.dcm",
+    "dicom_preview": "preview.dcm",
+    "seg_nrrd": "mask.seg.nrrd",
+    "meshes": "meshes.zip",
+    "coloured_mesh": "mesh.glb",
 }
-NOT_DICOM = [kind for kind in NAMES if kind not in ("dicom_seg", "rtstruct")]
+NOT_DICOM = [kind for kind in NAMES if not KINDS[kind].needs_dicom]
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +43,8 @@ def result(tmp_path_factory):
 
 
 def save(result, kind, path):
-    (result.save if kind == "mask" else getattr(result, f"save_{kind}"))(path)
+    methods = {"mask": "save", "coloured_mesh": "save_mesh"}
+    getattr(result, methods.get(kind, f"save_{kind}"))(path)
 
 
 def assert_refused(result, kind, path, cause):
@@ -53,7 +62,7 @@ def test_all_are_written_in_silence_and_leave_the_result_alone(result, tmp_path,
     mask, voxels = result.mask.copy(), result.scan.voxels.copy()
     outputs = {kind: tmp_path / name for kind, name in NAMES.items()}
     check_outputs(result.scan, outputs)
-    assert not list(tmp_path.iterdir())
+    assert set(outputs) == set(KINDS) and not list(tmp_path.iterdir())
     for kind, path in outputs.items():
         save(result, kind, str(path))
     assert set(tmp_path.iterdir()) == set(outputs.values())
@@ -102,11 +111,60 @@ def test_a_write_that_fails_midway_leaves_the_old_file(result, tmp_path, kind):
         ("mesh", "mesh.obj", r"must end in \.stl"),
         ("report", "report", r"must end in \.json"),
         ("preview", "preview.jpg", r"must end in \.png"),
+        ("meshes", "liver.stl", r"a folder or a \.zip"),
+        ("meshes", "absent/meshes", "does not exist"),
+        ("seg_nrrd", "mask.nrrd", r"must end in \.seg\.nrrd"),
         *((kind, f"absent/{name}", "does not exist") for kind, name in NAMES.items()),
     ],
 )
 def test_a_bad_path_is_refused_early_and_late(result, tmp_path, kind, name, cause):
     assert_refused(result, kind, tmp_path / name, cause)
+    assert not list(tmp_path.iterdir())
+
+
+class Pipe(io.RawIOBase):
+    """It cannot seek, and knows no position."""
+
+    def __init__(self):
+        self.received = b""
+
+    def writable(self):
+        return True
+
+    def write(self, data):
+        self.received += bytes(data)
+        return len(data)
+
+
+@pytest.mark.parametrize("kind", NAMES)
+def test_a_file_object_gets_what_a_path_gets(result, tmp_path, kind):
+    save(result, kind, path := tmp_path / f"out{KINDS[kind].usual_ending}")
+    result.save_as(kind, pipe := Pipe())
+    assert not pipe.closed
+    if kind == "meshes":
+        assert ZipFile(io.BytesIO(pipe.received)).read("bright.stl") == ZipFile(path).read("bright.stl")
+    elif KINDS[kind].needs_dicom:  # These hold the time of writing.
+        assert len(pipe.received) == path.stat().st_size and pipe.received[:400] == path.read_bytes()[:400]
+    else:
+        assert pipe.received == path.read_bytes() == result.to_bytes(kind)
+
+
+def test_a_file_objects_format_follows_the_ending_or_its_name(result, tmp_path):
+    with (tmp_path / "mask.nrrd").open("wb") as file:
+        result.save(file)
+    assert (tmp_path / "mask.nrrd").read_bytes() == result.to_bytes("mask", ".nrrd") == result.to_bytes("mask", "NRRD")
+    with pytest.raises(OutputError, match=r"must end in \.stl"):
+        result.to_bytes("mesh", ".obj")
+    for target in (io.StringIO(), file, 3, None):
+        with pytest.raises(OutputError, match="open for writing bytes"):
+            result.save(target)
+    with (tmp_path / "mask.nrrd").open("rb") as file, pytest.raises(OutputError, match="cannot write"):
+        result.save(file)
+
+
+def test_nothing_is_saved_unless_all_can_be(result, tmp_path):
+    with pytest.raises(OutputError, match="must end in"):
+        result.save_all({"mask": tmp_path / "mask.nii", "report": tmp_path / "report.txt"})
     assert not list(tmp_path.iterdir())
 
 

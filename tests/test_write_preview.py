@@ -1,15 +1,17 @@
 """The preview, measured in its pixels."""
 
 import io
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageDraw
 from scipy import ndimage
 
-from runtime import Scan
+from runtime import Caveat, Scan
 from runtime.writers.labels import describe
 from runtime.writers.preview import draw_planes
+from tests.many_labels import labelled_result
 from tests.phantoms import ORIENTATIONS, restored_scan, threshold_result
 
 ORANGE = describe({1: "bright"})[1].colour
@@ -109,3 +111,53 @@ def test_an_empty_mask_shows_the_middle_of_the_scan():
 def test_a_blank_single_slice_still_gives_a_picture(value):
     picture = preview(Scan(np.full((1, 40, 30), value, np.float32), np.eye(4)))
     assert len(outlines(picture)) == (value > 50)
+
+
+@pytest.fixture
+def written(monkeypatch):
+    """Each text that is drawn, and its font."""
+    texts, draw = {}, ImageDraw.ImageDraw.text
+
+    def spy(self, place, text, colour, font, anchor):
+        texts[text] = font
+        draw(self, place, text, colour, font, anchor)
+
+    monkeypatch.setattr(ImageDraw.ImageDraw, "text", spy)
+    return texts
+
+
+def test_the_strip_runs_from_above_the_mask_to_below_it(written):
+    voxels = np.zeros((60, 50, 100), np.int16)
+    voxels[10:50, 10:40, 20:80] = 90
+    picture = whole_preview(threshold_result(Scan(voxels, SPACING, "CT")))
+    depths = [int(text[:-3]) for text in written if text.endswith(" mm")][1:]
+    assert len(depths) == 12 and depths[0] < 0 and depths[-1] >= 160 and max(np.diff(depths)) <= 16
+    assert len(outlines(picture)) == 3 + 10
+
+
+def test_the_legend_has_the_labels_that_were_found_and_warnings_are_whole(written):
+    names = {value: f"organ_{value}" for value in range(1, 118)}
+    mask = np.pad(np.arange(1, 61).reshape(3, 4, 5), 1)
+    warning = Caveat("odd", "very " * 200 + "odd")
+    result = labelled_result(Scan(mask, np.diag([10, 10, 10, 1])), mask, names)
+    width = whole_preview(replace(result, warnings=[*result.warnings, warning])).shape[1]
+    assert [text for text in written if "mL" in text] == [f"organ_{value}: 1.0 mL" for value in range(1, 61)]
+    assert sum("[absent]" in text for text in written) == 1
+    assert any(text.endswith("very odd") for text in written)
+    assert all(font.getlength(text) < width for text, font in written.items())
+
+
+@pytest.mark.parametrize(
+    ("name", "shown"), [("Läsion", "Läsion"), ("печень", "печень"), ("肝脏", "GanZang"), ("a\x1b[2J\nb", "a [2J b")]
+)
+def test_a_name_is_drawn_in_a_font_that_has_it_or_is_spelled(written, monkeypatch, name, shown):
+    matplotlib = pytest.importorskip("matplotlib")
+    font = f"{matplotlib.get_data_path()}/fonts/ttf/DejaVuSans.ttf"
+    monkeypatch.setattr("runtime.writers.preview.lettering.SYSTEM_FONTS", ("absent.ttf", font))
+    whole_preview(labelled_result(Scan(block(), SPACING), block() > 50, {1: name}))
+    assert f"{shown}: 7.7 mL" in written
+
+
+def test_a_model_that_also_knows_the_brain_shows_a_liver_as_soft_tissue(written):
+    whole_preview(labelled_result(Scan(block(), SPACING, "CT"), block() > 50, {1: "liver", 2: "brain"}))
+    assert any(text.startswith("Window 400, level 40 HU") for text in written)

@@ -9,12 +9,13 @@ import pytest
 import SimpleITK
 from scipy.spatial.transform import Rotation
 
-from runtime import OutputError, Scan, read_scan
+from runtime import Caveat, OutputError, Scan, read_scan
+from tests.many_labels import labelled_result
 from tests.phantoms import ORIENTATIONS, phantom, restored_scan, threshold_result
 
 FLIP_XY = np.diag([-1, -1, 1, 1])
 ITK_READERS = {".nrrd": "NrrdImageIO", ".mha": "MetaImageIO"}
-ENDINGS = [".nii.gz", ".nii", ".nrrd", ".mha"]
+ENDINGS = [".nii.gz", ".nii", ".nrrd", ".mha", ".mgz", ".mgh"]
 
 
 def oblique(shear=0.0):
@@ -39,6 +40,10 @@ def read_back(path):
         voxels = SimpleITK.GetArrayFromImage(image)
         return np.moveaxis(voxels, -1, 0) if voxels.ndim == 4 else voxels, itk_affine(image)
     stored = path.read_bytes()
+    if path.suffix.lower() in (".mgz", ".mgh"):
+        image = nibabel.MGHImage.from_bytes(gzip.decompress(stored) if path.suffix.lower() == ".mgz" else stored)
+        voxels = np.asanyarray(image.dataobj).T
+        return voxels.astype(voxels.dtype.newbyteorder("=")), FLIP_XY @ image.affine
     image = nibabel.Nifti1Image.from_bytes(gzip.decompress(stored) if path.suffix.lower() == ".gz" else stored)
     return np.asanyarray(image.dataobj).T, FLIP_XY @ image.affine
 
@@ -134,7 +139,19 @@ def test_the_masked_image_keeps_only_the_organ(tmp_path, ending, modality, dtype
     voxels = (upright.voxels + np.random.default_rng(0).integers(1, 20, upright.voxels.shape)).astype(dtype)
     threshold_result(Scan(voxels, upright.affine, modality)).save_masked(tmp_path / f"masked{ending}")
     expected = np.where(upright.voxels > 0, voxels, outside).astype(dtype)
-    np.testing.assert_array_equal(read_back(tmp_path / f"masked{ending}")[0], expected, strict=True)
+    # MGH has only four types.
+    np.testing.assert_array_equal(read_back(tmp_path / f"masked{ending}")[0], expected, strict=".mg" not in ending)
+
+
+@pytest.mark.parametrize("ending", [*ENDINGS, ".seg.nrrd"])
+def test_a_marked_mask_is_read_back_as_it_was(tmp_path, ending):
+    scan, path = oblique(), tmp_path / f"mask{ending}"
+    result = labelled_result(scan, scan.voxels, {100: "Läsion: a\\b\n\n肝"})
+    replace(result, reasons=(Caveat("implausible_volume", "odd"),)).save(path)
+    ours = read_scan(path)
+    for mask, affine in (read_back(path), (ours.voxels, ours.affine)):
+        np.testing.assert_array_equal(mask, scan.voxels)
+        np.testing.assert_allclose(affine, scan.affine, atol=1e-4)
 
 
 def test_a_simpleitk_image_has_the_scans_geometry():

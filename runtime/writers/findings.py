@@ -15,6 +15,8 @@ from runtime.writers.labels import Description, describe
 from runtime.writers.options import OutputOptions
 
 IMPLAUSIBLE = "IMPLAUSIBLE"
+# These caveats tell which files were read, and say nothing of the mask.
+OF_OTHER_FILES = ("set_aside", "damaged_file_set_aside", "series_from_one_file")
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -73,8 +75,9 @@ class Findings(Segmentation):
 
     @property
     def notable_codes(self) -> list[str]:
-        """That other labels are absent casts no doubt on those that were found."""
-        return list(dict.fromkeys(code for code, _ in self.caveats if code != "absent" or not self.found))
+        """Those that a title shows. That other labels are absent casts no doubt on those that were found."""
+        harmless = OF_OTHER_FILES + ("absent",) * bool(self.found)
+        return list(dict.fromkeys(code for code, _ in self.caveats if code not in harmless))
 
     @property
     def header_note(self) -> str:

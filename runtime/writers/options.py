@@ -14,7 +14,7 @@ MAX_DESCRIPTION, MAX_NOTE = 64, 256
 
 @dataclass(frozen=True, kw_only=True)
 class OutputOptions:
-    """`series_number` and `series_description` are for DICOM outputs, which also show the `note`.
+    """`series_number` and `series_description` are for DICOM outputs, which also hold the `note`; the preview shows it.
 
     `label_table`, from `read_label_table`, changes the codes and colours of the labels that it names.
     """

@@ -38,6 +38,9 @@ def write_dicom_sr(result: Findings, file: BinaryIO, _: str) -> None:
         evaluations = sr.ContainerContentItem(QUALITATIVE_EVALUATIONS, relationship_type="CONTAINS")
         evaluations.ContentSequence = sr.ContentSequence(list(map(_comment, instance.remarks)))
         report.ContentSequence.append(evaluations)
+    for element in report.iterall():
+        if element.keyword == "ContinuityOfContent":
+            element.value = "SEPARATE"  # Viewers would run the items together as one sentence.
     dataset.update(report)
     dataset.update(
         tags(

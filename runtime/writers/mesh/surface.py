@@ -15,14 +15,16 @@ from runtime.writers.label_table import Colour
 
 # Along an axis of voxels finer than this, a large shape is meshed on cells of two.
 FINE_MM, LARGE_VOXELS = 1.0, 20_000
-# Unless that would lose this share of it, as it would of a thin sheet.
-MAX_LOSS = 0.1
+# So is any shape whose box has this many voxels, along all but an axis of thick slices.
+HUGE_BOX, THICK = 2**23, 1.6
+# Unless that would change its volume by this share, as it would a thin sheet's.
+MAX_CHANGE = 0.2
 # Just under a half: a cell that is exactly half full would put several vertices in one place.
 LEVEL = 0.49
 # In cells. Under a half, so that the two sides of a wall never meet.
 MAX_SHIFT = 0.45
-# For cells that are cubes. Thick slices have wider terraces, and get more.
-SMOOTHING_STEPS, MAX_SMOOTHING_STEPS = 20, 150
+# For a small and a large shape in cells that are cubes, and the most for any.
+SMOOTHING_STEPS, MAX_SMOOTHING_STEPS = (15, 40), 300
 VOLUME_TOLERANCE, MAX_INFLATION, MAX_INFLATIONS = 1e-3, 0.25, 12
 
 
@@ -44,12 +46,13 @@ def surface_of(mask: np.ndarray, box: tuple[slice, ...] | None, affine: np.ndarr
     if box is None:
         return Surface(np.zeros((0, 3), np.float32), np.zeros((0, 3), np.int32))
     spacing = np.linalg.norm(affine[:3, :3], axis=0)[::-1]
-    shares, cell = _cells(mask[box], value, np.where(spacing < FINE_MM, 2, 1))
+    fine_mm = max(FINE_MM, THICK * spacing.min()) if mask[box].size > HUGE_BOX else FINE_MM
+    shares, cell = _cells(mask[box], value, np.where(spacing < fine_mm, 2, 1))
     vertices, faces, _, _ = marching_cubes(shares, LEVEL, method="lorensen")
     faces = np.ascontiguousarray(faces[:, ::-1], np.int32)
-    terrace = spacing.max() / (spacing * cell).min()
-    vertices = _smoothed(vertices, faces, steps=min(round(SMOOTHING_STEPS * terrace), MAX_SMOOTHING_STEPS))
-    vertices = _with_volume(vertices, faces, float(shares.sum(dtype=np.float64)))
+    volume = float(shares.sum(dtype=np.float64))
+    vertices = _smoothed(vertices, faces, _smoothing_steps(volume, spacing * cell, slice_mm=spacing.max()))
+    vertices = _with_volume(vertices, faces, volume)
     indices = (vertices - 1) * cell + (cell - 1) / 2 + [axis.start for axis in box]
     points = (indices[:, ::-1] @ affine[:3, :3].T + affine[:3, 3]).astype(np.float32)
     # Going from (z, y, x) to (x, y, z) mirrors the surface, and so may the affine.
@@ -75,7 +78,7 @@ def _cells(labels: np.ndarray, value: int | None, cell: np.ndarray) -> tuple[np.
     shares = _shares(labels, value, cell)
     volume = shares.sum(dtype=np.float64)
     is_small = volume * cell.prod() < LARGE_VOXELS
-    if cell.prod() > 1 and (is_small or abs(np.count_nonzero(shares > LEVEL) - volume) > 2 * MAX_LOSS * volume):
+    if cell.prod() > 1 and (is_small or abs(np.count_nonzero(shares > LEVEL) - volume) > MAX_CHANGE * volume):
         return _cells(labels, value, np.ones(3, int))
     return shares, cell
 
@@ -87,6 +90,12 @@ def _shares(labels: np.ndarray, value: int | None, cell: np.ndarray) -> np.ndarr
         part = labels[tuple(slice(start, None, step) for start, step in zip(corner, cell, strict=True))]
         counts[tuple(slice(1, 1 + size) for size in part.shape)] += part > 0 if value is None else part == value
     return counts * np.float32(1 / cell.prod())
+
+
+def _smoothing_steps(cells: float, cell_mm: np.ndarray, *, slice_mm: float) -> int:
+    """A larger shape, or thicker slices, make wider terraces."""
+    width = np.cbrt(cells * cell_mm.prod()) / cell_mm.min()
+    return min(round(np.clip(width * 0.75, *SMOOTHING_STEPS) * slice_mm / cell_mm.min()), MAX_SMOOTHING_STEPS)
 
 
 def _smoothed(vertices: np.ndarray, faces: np.ndarray, steps: int) -> np.ndarray:

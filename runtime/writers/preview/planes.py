@@ -15,6 +15,8 @@ BRAIN_WINDOW, SOFT_TISSUE_WINDOW, BONE_WINDOW = (0.0, 80.0), (-160.0, 240.0), (-
 BONE_HU = 300
 # What the mask missed lies outside it, so the strip shows this share of its width again on each side.
 SURROUND, LEAST_SURROUND_MM = 0.3, 30
+# Where there are several labels, outlines alone are hard to tell apart.
+TINT = 0.3
 DOWN, BACK, LEFT = range(3)
 Window = tuple[float, float]
 
@@ -125,7 +127,10 @@ def render(plane: Plane, window: Window, pixels_per_mm: float, labels: Mapping[i
     low, high = window
     picture = np.array(shown(np.nan_to_num((plane.voxels.clip(low, high) - low) / (high - low))).convert("RGB"))
     for value in np.unique(plane.mask[plane.mask > 0]).tolist():
-        picture[_outline(np.asarray(shown(plane.mask == value)) > 127)] = labels[value].colour
+        inside, colour = np.asarray(shown(plane.mask == value)) > 127, labels[value].colour
+        if len(labels) > 1:
+            picture[inside] = picture[inside] * (1 - TINT) + np.multiply(colour, TINT)
+        picture[_outline(inside)] = colour
     return Image.fromarray(picture)
 
 
