@@ -10,7 +10,7 @@ from runtime.batch.windows import change_time, usual_form
 
 def fingerprint(inputs: Iterable[Path]) -> str:
     """The change time gives away a file that was replaced by one of the same size and date."""
-    states = [(str(usual_form(path)), _state(path)) for path in inputs]
+    states = [(usual_form(path), _state(path)) for path in inputs]
     return hashlib.sha256(json.dumps(states).encode()).hexdigest()
 
 

@@ -46,7 +46,7 @@ def adopted(record: Record, found: Found, model: Maker, setup: str) -> Record | 
     """The record as one of `setup`, if it is 0.1.0's result for this very scan and model."""
     if record.setup != _setup(plain(model.name)[:14]) or not record.measures:
         return None
-    states = [(str(usual_form(path)), _state(path, "st_size", "st_mtime_ns", "st_ctime_ns")) for path in found.on_disk]
+    states = [(usual_form(path), _state(path, "st_size", "st_mtime_ns", "st_ctime_ns")) for path in found.on_disk]
     if record.fingerprint != hashlib.sha256(json.dumps([model.sha256, states]).encode()).hexdigest():
         record.notes = [SUPERSEDED]
         return None

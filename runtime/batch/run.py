@@ -134,8 +134,8 @@ def _exit_status(tried: list[Record], folder: Path) -> int:
 def _describe(record: Record, job: Job) -> str:
     """Progress often ends up in a log, so only an error names its scan."""
     if record.error:
-        path = str(usual_form(job.found.path))
-        return f"error: {record.error}" if path in record.error else f"error: {path}: {record.error}"
+        path = str(job.found.path)
+        return usual_form(f"error: {record.error}" if path in record.error else f"error: {path}: {record.error}")
     if record.status not in ("done", "edited"):
         return f"{record.status}: {'; '.join(record.result.reasons if record.result else record.notes)}"
     return ("edited; " if record.status == "edited" else "") + record.summary

@@ -12,16 +12,15 @@ def any_length(path: Path) -> Path:
     """The full path, in a form that Windows does not limit to 260 characters."""
     if sys.platform != "win32":
         return path.resolve()
-    text = os.fspath(usual_form(path.resolve()))
+    text = usual_form(path.resolve())
     return Path(_ANY_LENGTH_SHARE + text[2:] if text.startswith("\\\\") else _ANY_LENGTH + text)
 
 
-def usual_form(path: Path) -> Path:
-    """Undoes `any_length`."""
-    text = os.fspath(path)
-    if sys.platform != "win32" or not text.startswith(_ANY_LENGTH):
-        return path
-    return Path("\\\\" + text[len(_ANY_LENGTH_SHARE) :] if text.startswith(_ANY_LENGTH_SHARE) else text[4:])
+def usual_form(text: str | Path) -> str:
+    """Undoes `any_length`, in a path or in a message that holds one."""
+    if sys.platform != "win32":
+        return str(text)
+    return str(text).replace(_ANY_LENGTH_SHARE, "\\\\").replace(_ANY_LENGTH, "")
 
 
 def change_time(path: Path, status: os.stat_result) -> int:

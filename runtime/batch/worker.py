@@ -98,8 +98,8 @@ class Worker:
     def segment(self, scan: Scan, *, probabilities: bool = False) -> Result:
         """Models for another modality are left out. An implausible result is returned, with its `reasons`."""
         asked = self._settings.labels or self.segmenter.labels
-        if not (labels := [label for label in self.segmenter.labels_for(scan) if label in asked]):
-            raise ModalityError("no model is for the modality of this scan")
+        # Where no model is left, asking for them all gets the ModalityError that says why.
+        labels = [label for label in self.segmenter.labels_for(scan) if label in asked] or list(asked)
         return self.segmenter.segment(
             scan, labels=labels, probabilities=probabilities, accept_implausible=True, cancel=self.cancel
         )
