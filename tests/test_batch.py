@@ -7,12 +7,16 @@ import signal
 import sys
 import threading
 import weakref
+from dataclasses import replace
 
+import numpy as np
 import pydicom
 import pytest
+from pydicom.uid import generate_uid
 
 from runtime import Segmenter
 from runtime.batch import worker
+from runtime.batch.find import dicom
 from runtime.batch.journal import open_journal
 from runtime.cli import main
 from runtime.readers.entries import Archive
@@ -214,6 +218,19 @@ def test_a_zip_is_opened_once_for_each_reader_however_many_scans_it_holds(scans,
     assert len(table(out)) == 6
     assert len(opened) <= 1 + worker.SCANS_AT_ONCE
     assert all(archive.zip.fp is None for archive in opened)
+
+
+def test_a_series_is_parsed_once_for_each_reader_however_many_phases_it_has(tmp_path, batch, out, monkeypatch):
+    phases = [replace(numbered_scan(0), voxels=np.roll(numbered_scan(0).voxels, n, axis=2)) for n in range(6)]
+    shared = {keyword: generate_uid() for keyword in ("StudyInstanceUID", "SeriesInstanceUID", "FrameOfReferenceUID")}
+    datasets = [one for n, scan in enumerate(phases) for one in series_of(scan, AcquisitionNumber=n + 1, **shared)]
+    save_series(datasets, tmp_path / "in")
+    parsed, parse = [], dicom.from_file
+    monkeypatch.setattr(dicom, "from_file", lambda entry: parsed.append(entry) or parse(entry))
+    assert batch(tmp_path / "in", out) == 0
+    assert len(parsed) <= len(datasets) * (2 + worker.SCANS_AT_ONCE)
+    for scan, row in zip(phases, table(out), strict=True):
+        assert_mask_of(scan, row, out)
 
 
 def test_no_cell_runs_as_a_formula(tmp_path, batch, out):

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import SimpleITK
 
 from runtime import OutputError, Result, Segmenter, read_scan
 from runtime.batch import worker
@@ -22,6 +23,7 @@ from tests.archives import (
     statuses,
     table,
 )
+from tests.dicom_series import noise_scan, save_series, series_of
 from tests.released.batch import unpack_batch
 
 
@@ -307,3 +309,16 @@ def test_a_released_tables_rows_outlast_a_run_on_another_archive(released):
     assert batch(other, model, out) == 0
     assert statuses(out) == {"a.nii.gz": "done", "b": "done", "c.nii": "failed", "d.nii": "done"}
     assert all(read_scan(out / row["mask"]).voxels.any() for row in table(out) if row["mask"])
+
+
+def test_a_mask_of_an_oblique_series_can_be_corrected_in_an_itk_editor(places):
+    _, model, out = places
+    scans = save_series(series_of(noise_scan()), out.with_name("oblique"))[0].parent
+    assert batch(scans, model, out) == 0
+    mask = out / table(out)[0]["mask"]
+    image = SimpleITK.Cast(SimpleITK.ReadImage(mask), SimpleITK.sitkUInt16)
+    image[:, :, 0] = 0
+    SimpleITK.WriteImage(image, mask)
+    assert batch(scans, model, out) == 0
+    expected = (noise_scan().voxels[1:] > 50).sum() * noise_scan().voxel_ml
+    assert (table(out)[0]["status"], float(table(out)[0]["bright_ml"])) == ("edited", pytest.approx(expected, abs=2e-3))

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from runtime.batch.windows import any_length
+from runtime.support.long_paths import unlimited
 from tests.archives import assert_mask_of, batch, numbered_scan, outputs, save_nifti, save_threshold_model, table
 
 on_windows = pytest.mark.skipif(sys.platform != "win32", reason="elsewhere an open file can be replaced")
@@ -34,9 +34,9 @@ def test_a_scan_rewritten_with_its_size_and_date_is_redone(places):
 
 def test_long_paths_in_any_script(tmp_path, places):
     deep = tmp_path.joinpath(*["Größe 肝 " + "x" * 50] * 5)
-    save_nifti(numbered_scan(1), any_length(deep / "in" / ("肝" * 70) / "ct.nii"))
+    save_nifti(numbered_scan(1), unlimited(deep / "in" / ("肝" * 70) / "ct.nii"))
     assert batch(deep / "in", places[1], deep / "out", "--also", "preview", "probabilities") == 0
-    out = any_length(deep / "out")
+    out = unlimited(deep / "out")
     assert table(out)[0]["scan"] == "肝" * 70 + "/ct.nii"
     assert_mask_of(numbered_scan(1), table(out)[0], out)
 

@@ -8,7 +8,6 @@ from runtime.batch.find.folders import find_scans
 from runtime.batch.find.found import Found
 from runtime.batch.names import is_output
 from runtime.batch.rules import SeriesRules, thickness_of
-from runtime.batch.windows import usual_form
 from runtime.caveats import Caveat
 from runtime.errors import SegmentationError
 from runtime.model.file import Model
@@ -26,7 +25,7 @@ def choose_scans(root: Path, rules: SeriesRules, models: Iterable[Model]) -> lis
     """A scan whose headers cannot be read is chosen, so that its failure shows."""
     say("looking for scans", to_stderr=True)
     if not (scans := find_scans(root, ignore=is_output)):
-        raise SegmentationError(f"{usual_form(root)} holds no scan")
+        raise SegmentationError(f"{root} holds no scan")
     volumes = [scan.info for scan in scans if scan.info]
     suited = {model.spec.modality for model in models}
     for_models = SeriesRules(modalities=sorted(suited) if suited <= {"CT", "MR"} else ())
@@ -53,6 +52,6 @@ def list_choices(choices: Sequence[Choice], root: Path) -> None:
             *([info.modality, info.slice_count, f"{thickness_of(info):.3g}", info.description] if info else [""] * 4),
             objection or (problem and f"it will fail: {problem}"),
         ]
-        say("\t".join(usual_form(str(cell or "")).replace("\t", " ").replace("\n", " ") for cell in cells))
+        say("\t".join(str(cell or "").replace("\t", " ").replace("\n", " ") for cell in cells))
     chosen = sum(not choice.objection for choice in choices)
     say(f"{chosen} to segment, {len(choices) - chosen} to skip; nothing was written", to_stderr=True)

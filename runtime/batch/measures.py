@@ -79,7 +79,8 @@ class Measures:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
         kinds = {"organs": Measured, "models": Maker, "warnings": Caveat, "reasons": Caveat}
-        return cls(**stored | {name: [kind(*item) for item in stored[name]] for name, kind in kinds.items()})
+        lists: dict[str, Any] = {name: [kind(*item) for item in stored[name]] for name, kind in kinds.items()}
+        return cls(**stored | lists)
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"warnings": with_codes(self.warnings), "reasons": with_codes(self.reasons)}

@@ -9,7 +9,7 @@ from itertools import chain, count
 from pathlib import Path
 
 from runtime.batch.find.found import Found
-from runtime.batch.windows import usual_form
+from runtime.support.long_paths import unlimited
 
 _DIGEST_LENGTH = 16
 _OUTPUT_NAME = re.compile(rf".*\.(?P<scan>[0-9a-f]{{{_DIGEST_LENGTH}}})\.slabseg-(?P<tag>[^.]*).*", re.DOTALL)
@@ -19,7 +19,7 @@ _MOST_PATH_LETTERS, _MOST_TAG_BYTES = 40, 36
 
 def scan_id(found: Found) -> str:
     """It keeps scans apart on any file system. No other scan affects it, so it holds as an archive grows."""
-    identity = f"{usual_form(found.path)}\0{found.series}\0{found.identity}"
+    identity = f"{found.path}\0{found.series}\0{found.identity}"
     return hashlib.sha256(os.fsencode(identity)).hexdigest()[:_DIGEST_LENGTH]
 
 
@@ -30,7 +30,7 @@ def setup_id(model_hashes: Sequence[str], labels: Iterable[str] | None) -> str:
 
 def is_output(path: Path) -> bool:
     """Whether any batch wrote this file. No such file is read as a scan, so no output can replace an input."""
-    return any(_OUTPUT_NAME.fullmatch(name) for name in (path.name, Path(os.path.realpath(path)).name))
+    return any(_OUTPUT_NAME.fullmatch(name) for name in (path.name, Path(os.path.realpath(unlimited(path))).name))
 
 
 def scan_and_tag(name: str) -> tuple[str, str] | None:

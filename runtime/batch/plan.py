@@ -1,7 +1,8 @@
 """What is left to do for a scan, given its record and what is in the output folder."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 
 from runtime.batch.find.found import Found
@@ -20,10 +21,12 @@ class Planner:
     drafts: Path
     settings: Settings
     also: Sequence[str]
+    # The volumes of one series or zip follow each other, and share their files.
+    _fingerprint: Callable[[tuple[Path, ...]], str] = field(default_factory=lambda: lru_cache(1)(fingerprint))
 
     def job(self, record: Record, found: Found) -> Job | None:
         """None if nothing is left. Either way, it brings the record's status and notes up to date."""
-        state = fingerprint(found.on_disk)
+        state = self._fingerprint(found.on_disk)
         if record.status == "skipped" and record.unsuited == state:
             return None
         record.notes, record.error = [note for note in record.notes if note.code == "ran_twice"], ""

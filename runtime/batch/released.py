@@ -19,7 +19,6 @@ from runtime.batch.names import plain, scan_and_tag
 from runtime.batch.outputs import content
 from runtime.batch.record import Record
 from runtime.batch.table import TABLE
-from runtime.batch.windows import usual_form
 from runtime.caveats import Caveat
 
 VERSION = "0.1.0"
@@ -46,7 +45,7 @@ def adopted(record: Record, found: Found, model: Maker, setup: str) -> Record | 
     """The record as one of `setup`, if it is 0.1.0's result for this very scan and model."""
     if record.setup != _setup(plain(model.name)[:14]) or not record.measures:
         return None
-    states = [(usual_form(path), _state(path, "st_size", "st_mtime_ns", "st_ctime_ns")) for path in found.on_disk]
+    states = [(str(path), _state(path, "st_size", "st_mtime_ns", "st_ctime_ns")) for path in found.on_disk]
     if record.fingerprint != hashlib.sha256(json.dumps([model.sha256, states]).encode()).hexdigest():
         record.notes = [SUPERSEDED]
         return None

@@ -18,10 +18,10 @@ from runtime.batch.plan import Planner
 from runtime.batch.record import Record
 from runtime.batch.rules import SeriesRules
 from runtime.batch.table import TABLE, write_table
-from runtime.batch.windows import any_length, usual_form
 from runtime.batch.worker import Job, Outcome, Settings
 from runtime.caveats import Caveat
 from runtime.errors import ImplausibleError, SegmentationError
+from runtime.support.long_paths import unlimited
 from runtime.support.terminal import say
 
 NOT_CHOSEN = Caveat("not_chosen", "the latest run did not choose this series")
@@ -40,15 +40,15 @@ class Batch:
 
 
 def dry_run(batch: Batch) -> None:
-    root = any_length(batch.folder)
+    root = batch.folder.resolve()
     list_choices(choose_scans(root, batch.rules, batch.settings.chosen_labels().values()), root)
 
 
 def run_batch(batch: Batch, output: Path) -> int:
     """The exit status. Raises at the end if any scan failed."""
-    root, settings, labels = any_length(batch.folder), batch.settings, batch.settings.chosen_labels()
+    root, settings, labels = batch.folder.resolve(), batch.settings, batch.settings.chosen_labels()
     choices = choose_scans(root, batch.rules, labels.values())
-    with open_journal(any_length(output)) as journal:
+    with open_journal(unlimited(output.resolve())) as journal:
         records = open_records(journal, choices, root, settings, labels=[*labels], identifiers=batch.identifiers)
         jobs = _plan(journal, batch, records, choices)
         say(f"found {len(records)}: {_tally(records)}", to_stderr=True)
@@ -135,7 +135,7 @@ def _describe(record: Record, job: Job) -> str:
     """Progress often ends up in a log, so only an error names its scan."""
     if record.error:
         path = str(job.found.path)
-        return usual_form(f"error: {record.error}" if path in record.error else f"error: {path}: {record.error}")
+        return f"error: {record.error}" if path in record.error else f"error: {path}: {record.error}"
     if record.status not in ("done", "edited"):
         return f"{record.status}: {'; '.join(record.result.reasons if record.result else record.notes)}"
     return ("edited; " if record.status == "edited" else "") + record.summary

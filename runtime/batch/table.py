@@ -5,7 +5,6 @@ from pathlib import Path
 
 from runtime.batch.columns import IDENTIFIERS, SPACING
 from runtime.batch.record import Record
-from runtime.batch.windows import usual_form
 from runtime.support.spreadsheet import write_csv
 
 TABLE = "volumes.csv"
@@ -30,8 +29,8 @@ def _cells(record: Record) -> dict[str, object]:
     models = measures.models if measures else record.models
     cells = record.about | {
         "status": record.status,
-        "warnings": usual_form(" | ".join(caveats)),
-        "error": usual_form(record.error),
+        "warnings": " | ".join(caveats),
+        "error": record.error,
         "codes": " ".join(dict.fromkeys(caveat.code for caveat in caveats)),
         "model": "+".join(model.name for model in models),
         "model_sha256": "+".join(model.sha256 for model in models),

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from runtime.batch.find.found import Found
-from runtime.batch.find.read import OpenZips, read_found
+from runtime.batch.find.read import Readers, read_found
 from runtime.batch.measures import Measures
 from runtime.batch.stored import StoredMask
 from runtime.caveats import Caveat
@@ -83,7 +83,7 @@ class Worker:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self.cancel, self._zips = threading.Event(), OpenZips()
+        self.cancel, self._readers = threading.Event(), Readers()
 
     def start(self) -> None:
         s = self._settings
@@ -92,7 +92,7 @@ class Worker:
         )
 
     def close(self) -> None:
-        self._zips.close()
+        self._readers.close()
         self.segmenter.close()
 
     def segment(self, scan: Scan, *, probabilities: bool = False) -> Result:
@@ -107,7 +107,7 @@ class Worker:
     def process(self, job: Job) -> Outcome:
         """Never raises: one scan must not end the batch, and a cluster would log the error with its paths."""
         try:
-            result = self._result(job, read_found(job.found, self._settings.threads, self._zips))
+            result = self._result(job, read_found(job.found, self._settings.threads, self._readers.own))
             return self._write(job, result.with_options(self._settings.options))
         except ModalityError as error:
             return Outcome("skipped", notes=[Caveat("other_modality", str(error))])

@@ -38,7 +38,7 @@ def _add_list(group: argparse._ActionsContainer, flag: str, **options: Any) -> N
     group.add_argument(flag, nargs="+", action="extend", default=[], **options)
 
 
-def _batch(arguments: argparse.Namespace) -> int | None:
+def _batch(arguments: argparse.Namespace) -> int:
     if not (arguments.output or arguments.dry_run):
         arguments.usage_error("name the folder for the results, such as -o masks")
     from runtime.batch.rules import SeriesRules
@@ -68,4 +68,7 @@ def _batch(arguments: argparse.Namespace) -> int | None:
         identifiers=arguments.identifiers,
         ray_address=arguments.ray,
     )
-    return dry_run(batch) if arguments.dry_run else run_batch(batch, arguments.output)
+    if arguments.dry_run:
+        dry_run(batch)
+        return 0
+    return run_batch(batch, arguments.output)

@@ -11,13 +11,14 @@ from pathlib import Path
 from runtime.batch.find.found import Found
 from runtime.errors import ScanError
 from runtime.readers.dicom.assemble import assemble
-from runtime.readers.dicom.catalogue import Catalogue, series_identity
+from runtime.readers.dicom.catalogue import Catalogue
 from runtime.readers.dicom.describe import describe
 from runtime.readers.dicom.frames import PHASE_TAGS, frames_of
+from runtime.readers.dicom.identity import series_identity
 from runtime.readers.dicom.instances import from_file
-from runtime.readers.dicom.stacks import grouped
 from runtime.readers.dicom.tags import text
-from runtime.readers.entries import Entry
+from runtime.readers.entries import Entry, files_of
+from runtime.readers.grouping import grouped
 from runtime.readers.guards import refusing
 from runtime.scan import Scan
 
@@ -37,18 +38,26 @@ def find_volumes(entries: list[Entry], others: list[Entry]) -> Iterator[Found]:
             folders, patterns = grouped(own, _folder), grouped(own, lambda entry: entry.name_pattern)
             suspects = tuple(entry.path for folder in folders for entry in damaged.get(folder, ()))
             alike = tuple(entry.path for pattern in patterns for entry in lookalikes.get(pattern, ()))
+            files = (*(entry.path for entry in own), *suspects)  # One tuple for all of the series' volumes.
             for found in _volumes(own):
                 if not found.skipped:
                     with_volumes |= folders
-                yield replace(found, identity=identity or "", files=found.files + suspects, others=alike)
+                yield replace(found, identity=identity or "", files=files, others=alike)
     # A damaged file beside a volume shows in that volume's error or warning.
     for folder in damaged.keys() - with_volumes.keys():
         yield from _volumes(damaged[folder])
 
 
-def read_volume(entries: list[Entry], others: list[Entry], name: Path, key: str, threads: int) -> Scan:
-    stack, warnings = _catalogue(entries, name).take(key, others)
-    return assemble(stack.frames, [entry.on_disk for entry in entries], warnings, threads)
+class ParsedSeries:
+    """The headers of one series, from which each of its volumes can be read."""
+
+    def __init__(self, entries: list[Entry], name: Path) -> None:
+        self.files, self._on_disk = tuple(entry.path for entry in entries), files_of(*entries)
+        self._catalogue = _catalogue(entries, name)
+
+    def read(self, key: str, others: list[Entry], threads: int) -> Scan:
+        stack, warnings = self._catalogue.take(key, others)
+        return assemble(stack.frames, self._on_disk, warnings, threads)
 
 
 def _identity(entry: Entry) -> str | None:

@@ -15,18 +15,23 @@ from runtime.readers.guards import quietly, refusing
 from runtime.readers.options import Options
 from runtime.readers.paths import VOLUME_READERS, open_entry, volume_reader
 from runtime.support.endings import Format
+from runtime.support.long_paths import unlimited
 
 
 def find_scans(folder: Path, ignore: Callable[[Path], bool]) -> list[Found]:
     """In the order of their paths. What may be a scan but is damaged or out of reach is listed too."""
-    if not folder.is_dir():
+    if not unlimited(folder).is_dir():
         raise ScanError(f"{folder} is not a folder")
     closed: list[OSError] = []
     entries = [entry for files in walk(folder, closed.append) for entry in files]
-    found = [Found(Path(error.filename), problem=f"cannot list {error.filename}: {error.strerror}") for error in closed]
+    found = [_closed(folder / Path(error.filename).relative_to(unlimited(folder)), error) for error in closed]
     with quietly():
         found += _scans_among(entries, ignore)
     return sorted(found, key=lambda scan: (scan.path, scan.series, scan.identity))
+
+
+def _closed(folder: Path, error: OSError) -> Found:
+    return Found(folder, problem=f"cannot list {folder}: {error.strerror}")
 
 
 def _scans_among(entries: list[Entry], ignore: Callable[[Path], bool]) -> Iterator[Found]:

@@ -1,9 +1,10 @@
-"""Reads a scan that a search found."""
+"""Reads the scans that a search found."""
 
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack, closing
+from collections import defaultdict
+from contextlib import closing
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from runtime.batch.find.found import Found
 from runtime.errors import ScanError
@@ -13,37 +14,56 @@ from runtime.readers.options import Options
 from runtime.readers.paths import read_entry
 from runtime.scan import Scan
 
+if TYPE_CHECKING:
+    from runtime.batch.find.dicom import ParsedSeries
 
-class OpenZips:
-    """Keeps each thread's last zip open: opening it for each of its scans would take time by their square."""
+
+class Reader:
+    """Keeps its last zip open and its last series parsed. Without that, many scans in one take time by their square."""
 
     def __init__(self) -> None:
-        self._by_thread: dict[int, Archive] = {}
+        self._zip: Archive | None = None
+        self._series: ParsedSeries | None = None
 
-    def open(self, path: Path) -> Archive:
-        thread = threading.get_ident()
-        if (last := self._by_thread.get(thread)) and last.file.path != path:
-            self._by_thread.pop(thread).close()
-        if thread not in self._by_thread:
-            self._by_thread[thread] = Archive(Entry(path))
-        return self._by_thread[thread]
+    def read(self, found: Found, options: Options) -> Scan:
+        if found.archive != (self._zip and self._zip.file.path):
+            self.close()
+            self._zip = Archive(Entry(found.archive)) if found.archive else None
+        if not found.series:
+            return read_entry(self._entry(found.path), options)
+        from runtime.batch.find.dicom import ParsedSeries
+
+        if not self._series or self._series.files != found.files:
+            self._series = None  # So that two are never in memory.
+            self._series = ParsedSeries(list(map(self._entry, found.files)), found.path)
+        return self._series.read(found.series, list(map(self._entry, found.others)), options.decoding_threads)
 
     def close(self) -> None:
-        while self._by_thread:
-            self._by_thread.popitem()[1].close()
+        if self._zip:
+            self._zip.close()
+        self._zip = self._series = None
+
+    def _entry(self, path: Path) -> Entry:
+        return self._zip.entry(path) if self._zip else Entry(path)
 
 
-def read_found(found: Found, threads: int | None = None, zips: OpenZips | None = None) -> Scan:
+class Readers:
+    """One for each thread."""
+
+    def __init__(self) -> None:
+        self._by_thread: defaultdict[int, Reader] = defaultdict(Reader)
+
+    @property
+    def own(self) -> Reader:
+        return self._by_thread[threading.get_ident()]
+
+    def close(self) -> None:
+        for reader in self._by_thread.values():
+            reader.close()
+
+
+def read_found(found: Found, threads: int | None = None, reader: Reader | None = None) -> Scan:
     if reason := found.problem or found.skipped:
         raise ScanError(reason)
-    options = Options(threads=threads)
-    with quietly(), refusing(found.path), ExitStack() as opened:
-        entry_at: Callable[[Path], Entry] = Entry
-        if found.archive:
-            entry_at = (zips or opened.enter_context(closing(OpenZips()))).open(found.archive).entry
-        if not found.series:
-            return read_entry(entry_at(found.path), options)
-        from runtime.batch.find.dicom import read_volume
-
-        files, others = list(map(entry_at, found.files)), list(map(entry_at, found.others))
-        return read_volume(files, others, found.path, found.series, options.decoding_threads)
+    with quietly(), refusing(found.path), closing(Reader()) as for_once:
+        return (reader or for_once).read(found, Options(threads=threads))
