@@ -4,20 +4,25 @@ import sys
 
 from tests.processes import run
 
+# As on a CPU with neither bf16 nor VNNI. OpenVINO fails if only one of the two is set.
+AVX2 = {"ONEDNN_MAX_CPU_ISA": "AVX2", "OV_CPU_MAX_ISA": "AVX2"}
 SLABSEG = (sys.executable, "-m", "runtime")
 # A child's peak starts from its parent's, so a small parent goes in between.
 _LAUNCHER = """
 import resource, subprocess, sys
-subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
+subprocess.run(sys.argv[1:], check=True)
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
 """
 
 
 def time_process(timed, job, contender, command, rounds=3, warm_up=1, **environment):
+    """Returns what the command printed last."""
+
     def launch():
         done = run(sys.executable, "-S", "-c", _LAUNCHER, *command, timeout=900, **environment)
         assert done.returncode == 0, done.stderr
-        return int(done.stdout)
+        return done.stdout.splitlines()
 
-    peak, row = timed(job, contender, launch, rounds=rounds, warm_up=warm_up)
-    row["GB"] = round(peak / 1e9, 2)
+    (*said, peak), row = timed(job, contender, launch, rounds=rounds, warm_up=warm_up)
+    row["GB"] = round(int(peak) / 1e9, 2)
+    return said[-1] if said else ""

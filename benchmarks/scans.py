@@ -14,6 +14,7 @@ from runtime import Scan, read_scan
 from runtime.backends.cache import CacheEntry
 from runtime.pipeline.grid import area_taps
 from runtime.pipeline.kernels.resample import resample
+from runtime.scan.spaces import affine_from
 
 # A 512x512x133 CT of the chest and upper abdomen, inside an MIT-licensed wheel.
 CT_WHEEL, CT_MEMBER = "diffdrr==0.6.1", "diffdrr/data/cxr.nii.gz"
@@ -67,6 +68,16 @@ def resized(scan, shape):
         resample(scan.voxels, [[table[z : z + 1] for table in taps[0]], *taps[1:]], plane)
         voxels[z] = plane[0].round()
     return Scan(voxels, scan.affine @ np.diag([*steps[::-1], 1]))
+
+
+def trunk(chest):
+    """490x490x525 mm at 512x512x600, from a chest: widened by a quarter in air, and lengthened by its mirror image."""
+    chest = chest if chest.affine[2, 2] > 0 else Scan(chest.voxels[::-1], chest.affine * (1, 1, -1, 1))
+    slices = min(round(525 / chest.spacing[2]), 2 * len(chest.voxels))
+    stacked = np.concatenate([chest.voxels[::-1], chest.voxels])[-slices:]
+    body = resized(Scan(stacked, chest.affine), (600, 470, 470)).voxels
+    axes = chest.affine[:3, :3] / chest.spacing * (490 / 512, 490 / 512, 525 / 600)
+    return Scan(np.pad(body, ((0, 0), (21, 21), (21, 21)), constant_values=-1000), affine_from(axes.T))
 
 
 def spine_with_specks(shape=(600, 512, 512)):

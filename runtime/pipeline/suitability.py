@@ -22,24 +22,23 @@ def check_suitable(scan: Scan, spec: ModelSpec, channel: int = 0) -> None:
     values = sample_voxels(scan.voxels)
     if not values.size:
         raise ScanError("the scan holds no finite values")
-    if modality == "CT" and (cause := _why_not_hounsfield(values)):
-        raise ScanError(f"the {spec.name} model needs a CT in Hounsfield units, but {cause}")
+    if modality == "CT":
+        _check_hounsfield(values, f"the {spec.name} model needs a CT in Hounsfield units, but", scan.modality)
     if modality == "MR" and scan.modality != "MR" and _looks_like_ct(values):
         raise ModalityError(f"the {spec.name} model is for MR, but this scan has air at -1000, like a CT")
 
 
-def _why_not_hounsfield(values: np.ndarray) -> str | None:
+def _check_hounsfield(values: np.ndarray, but: str, stated_modality: str | None) -> None:
     # Soft tissue and fat make a narrow peak. Bone, which shares these values when they are right, makes none.
     if _share(values, 850, 1150) > max(0.03, 2 * _share(values, 450, 750)) and _share(values, -900, -100) < 0.02:
-        return "this scan's soft tissue lies near +1000: its rescale intercept was not applied, or it is no CT"
+        raise ScanError(f"{but} this scan's soft tissue lies near +1000: its intercept was not applied, or it is no CT")
     if _share(values, -np.inf, -1500) > 0.05 and _share(values, -150, 150) < 0.5 * _share(values, -700, -400):
-        return "this scan's soft tissue lies near -1000: its rescale intercept was applied twice"
-    if _share(values, -1100, -20) > 0.005 or _is_soft_tissue_window(values):
-        return None
-    return (
-        f"this scan's values run from {values.min():g} to {values.max():g} with no air or fat below zero:"
-        " it is an MRI, or a CT that was rescaled or offset"
-    )
+        raise ScanError(f"{but} this scan's soft tissue lies near -1000: its intercept was applied twice")
+    if _share(values, -1100, -20) <= 0.005 and not _is_soft_tissue_window(values):
+        raise (ScanError if stated_modality == "CT" else ModalityError)(
+            f"{but} this scan's values run from {values.min():g} to {values.max():g} with no air or fat below zero:"
+            " it is an MRI, or a CT that was rescaled or offset"
+        )
 
 
 def _is_soft_tissue_window(values: np.ndarray) -> bool:
