@@ -10,12 +10,12 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from typing import IO
 
 from runtime.errors import ScanError
 from runtime.readers.guards import check_file_count, is_clutter
 from runtime.readers.zips import CheckedMember, checked_members
-from runtime.support.long_paths import unlimited
+from runtime.support.long_paths import real_path, unlimited
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,10 @@ class Entry:
         return Entry(path)
 
     @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
     def on_disk(self) -> Path | None:
         return self.path
 
@@ -45,7 +49,7 @@ class Entry:
     @property
     def name_pattern(self) -> tuple[Path, str]:
         """What the files of one numbered run have in common."""
-        return self.path.parent, re.sub(r"\d+", "#", self.path.name.lower())
+        return self.path.parent, re.sub(r"\d+", "#", self.name.lower())
 
     def open(self) -> IO[bytes]:
         return unlimited(self.path).open("rb")
@@ -71,37 +75,15 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class InMemory(Entry):
-    """A file's content. Its path is only what messages call it. `origin` is the file that it was read from."""
-
-    content: bytes = field(compare=False, repr=False)
-    origin: Path | None = field(default=None, repr=False)
-
-    @property
-    def on_disk(self) -> Path | None:
-        return self.origin
-
-    @property
-    def size(self) -> int:
-        return len(self.content)
-
-    def open(self) -> IO[bytes]:
-        stream: Any = io.BytesIO(self.content)
-        return io.BufferedReader(stream)
-
-    def beside(self, name: str) -> Entry | None:
-        return None
-
-    def neighbours(self) -> list[Entry]:
-        return [self]
-
-
-@dataclass(frozen=True)
 class Member(Entry):
     """A file in a zip. Its path continues the zip's own."""
 
     archive: "Archive" = field(compare=False, repr=False)
     parts: tuple[str, ...] = field(repr=False)
+
+    @property
+    def name(self) -> str:
+        return self.parts[-1]
 
     @property
     def on_disk(self) -> Path | None:
@@ -140,8 +122,8 @@ class Archive:
         for parts in sorted(self.members):
             path = file.path.joinpath(*parts)
             repeats[path] += 1
-            # On Windows, paths that differ only by case are equal. All but the first get a folder of their own.
-            self._parts_at[path if repeats[path] == 1 else file.path.joinpath(f"~{repeats[path]}", *parts)] = parts
+            # On Windows, paths that differ only by case are equal. All but the first get a mark.
+            self._parts_at[path if repeats[path] == 1 else path.with_name(f"~{repeats[path]}~{path.name}")] = parts
 
     def __enter__(self) -> "Archive":
         return self
@@ -167,10 +149,10 @@ def files_of(*entries: Entry) -> tuple[Path, ...]:
 
 def walk(folder: Path, on_error: Callable[[OSError], None]) -> Iterator[list[Entry]]:
     """The files of a folder, then of each one under it, without hidden ones. Links are followed, each folder once."""
-    seen: set[str] = set()
+    seen: set[Path] = set()
     top = unlimited(folder)
     for parent, folders, names in os.walk(top, onerror=on_error, followlinks=True):
-        if (real := os.path.realpath(parent)) in seen:
+        if (real := real_path(Path(parent))) in seen:
             folders.clear()
             continue
         seen.add(real)

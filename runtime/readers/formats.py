@@ -32,7 +32,7 @@ def identify(entry: Entry) -> Format | None:
         head = stream.read(DICOM_PREAMBLE_BYTES + len(DICOM_MARK))
     if head[DICOM_PREAMBLE_BYTES:] == DICOM_MARK:
         return Format.DICOM
-    name = entry.path.name.lower()
+    name = entry.name.lower()
     if ending := ending_of(name):
         return ENDINGS[ending].format
     return Format.DICOM if _BARE_DICOM.match(head) and not name.endswith(".raw") else None
@@ -63,12 +63,12 @@ def by_format(entries: list[Entry]) -> defaultdict[Format | None, list[Entry]]:
 
 
 def is_image_of_pair(entry: Entry) -> bool:
-    return (match := _PAIR_NAME.fullmatch(entry.path.name)) is not None and match[2].lower() == "img"
+    return (match := _PAIR_NAME.fullmatch(entry.name)) is not None and match[2].lower() == "img"
 
 
 def pair_member(entry: Entry, ending: str) -> Entry | None:
     """The ".hdr" or ".img" half of the pair that `entry` belongs to; None if it is not half of a pair."""
-    if (match := _PAIR_NAME.fullmatch(entry.path.name)) is None:
+    if (match := _PAIR_NAME.fullmatch(entry.name)) is None:
         return None
     if f".{match[2].lower()}" == ending:
         return entry

@@ -11,10 +11,11 @@ from typing import IO, TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from runtime.errors import ScanError
-from runtime.readers.entries import Entry, InMemory
+from runtime.readers.entries import Entry
 from runtime.readers.formats import by_format
 from runtime.readers.guards import MAX_FILES, check_file_count, quietly, refusing
 from runtime.readers.holding import Holding, OneVolume
+from runtime.readers.in_memory import InMemory
 from runtime.readers.options import Options
 from runtime.readers.paths import open_entry, open_path
 from runtime.scan import Scan
