@@ -1,10 +1,24 @@
 """A backend for an imported model, which may have a network for each of several parts and folds."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
+from runtime.backends import open_backend
 from runtime.backends.base import Backend
 from runtime.backends.network import Network
+from runtime.model.file import Model
 from runtime.model.imported import ImportedNetwork
+
+
+def open_model(
+    model: Model, backend: str = "auto", device: str = "auto", threads: int | None = None, *, precision: str = "auto"
+) -> Backend:
+    """`open_backend` for a whole model, ours or imported."""
+    first = open_backend(model.networks[0] if model.networks else model, backend, device, threads, precision=precision)
+    if not model.networks:
+        return first
+    alike = partial(open_backend, backend=first.name, device=first.device, threads=threads, precision=precision)
+    return Ensemble(model.networks, first, alike, threads)
 
 
 class Ensemble(Backend):

@@ -18,6 +18,7 @@ PROGRAMS = {
     "train": Program("train.fit", "train", "train a model on a labelled folder"),
     "evaluate": Program("train.evaluate", "train", "score a model, or a folder of masks, against labels"),
     "export": Program("export.build", "export", "turn a checkpoint into a model file"),
+    "import": Program("export.importers.program", "export", "turn another tool's model into a model file"),
 }
 
 

@@ -32,7 +32,10 @@ def tiled(tile: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ImportedNetwork:
-    """Its graph takes float32 [1, channels, *window.size], and returns [1, part.outputs, *window.size]."""
+    """Its graph takes float32 [1, channels, *window.size], and returns [1, *window.size, part.outputs].
+
+    Channels come last because that is how processors compute them, and how blending reads them.
+    """
 
     spec: ModelSpec
     number: int
@@ -54,7 +57,7 @@ class ImportedNetwork:
     def graph(self, precision: Precision) -> "onnx.ModelProto":
         from runtime.model.patch_graph import checked, to_half
 
-        ends = {INPUT: self.input_shape, OUTPUT: (self.part.outputs, *self.part.window.size)}
+        ends = {INPUT: self.input_shape, OUTPUT: (*self.part.window.size, self.part.outputs)}
         with blamed_on(self.spec.name):
             graph = checked(self._member("graph"), ends)
             return to_half(graph) if precision == "fp16" else graph

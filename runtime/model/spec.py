@@ -1,12 +1,13 @@
 """What the pipeline needs to know about a model. It knows slabs, not architectures."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from runtime.model.checks import is_spacing, require, whole
 from runtime.model.limits import Limits
 from runtime.model.patches import Patches
+from runtime.model.shortcuts import Shortcuts
 from runtime.model.steps import with_tuples
 
 MAX_CHANNELS = 16
@@ -120,6 +121,7 @@ class ModelSpec:
     channels: tuple[Channel, ...] = ()
     label_values: tuple[int, ...] = ()
     patches: Patches | None = None
+    shortcuts: Shortcuts = field(default_factory=Shortcuts)
 
     def __post_init__(self) -> None:
         require(all(isinstance(text, str) for text in (self.name, self.modality, *self.labels)), "names must be text")
@@ -194,6 +196,7 @@ class ModelSpec:
                 Channel(**channel | {"normalisation": Normalisation(**channel["normalisation"])})
                 for channel in fields.get("channels", ())
             ),
+            "shortcuts": Shortcuts(**fields.get("shortcuts", {})),
             "label_values": tuple(fields.get("label_values", ())),
             "patches": Patches.from_json(fields["patches"]) if fields.get("patches") else None,
         }

@@ -8,6 +8,7 @@ import numpy as np
 from runtime.errors import SegmentationError
 from runtime.model.spec import ModelSpec
 from runtime.pipeline.kernels.components import ComponentFinder, Components
+from runtime.pipeline.largest import keep_largest_of
 from runtime.segmentation import Organ
 
 FIRST_SLICE, LAST_SLICE = 0, 3
@@ -25,7 +26,9 @@ def clean_up(
     """Clean `mask` in place, leaving only `labels` if they are given. `slices` are those that were segmented."""
     rule, slices = spec.clean_up, slices or range(len(mask))
     part = mask[slices.start : slices.stop]
-    components = components or ComponentFinder(part)
+    # The largest piece of a part of the scan need not be the largest of all.
+    removed = keep_largest_of(part, rule.largest_of) if rule.largest_of and len(part) == len(mask) else {}
+    components = components if components and not removed else ComponentFinder(part)
     found = components.finish()
     faces = _faces_touched(found, part.shape)
     keep = (found.size >= rule.min_voxels) & (found.size * voxel_ml >= rule.min_ml)
@@ -42,6 +45,7 @@ def clean_up(
         for value, name in zip(spec.values, spec.labels, strict=True)
         if labels is None or name in labels
     ]
+    unmeasured = [replace(organ, **removed.get(organ.value, {})) for organ in unmeasured]
     components.erase(~keep | ~np.isin(found.label, [organ.value for organ in unmeasured]))
     return tuple(_measured(organ, found, faces, keep=keep, first_slice=slices.start) for organ in unmeasured)
 

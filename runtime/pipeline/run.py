@@ -1,12 +1,17 @@
 """One scan, from voxels in memory to a cleaned result."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from runtime.backends.base import Backend
+from runtime.backends.ensemble import Ensemble
 from runtime.model.spec import ModelSpec
 from runtime.pipeline.finish import finish
+from runtime.pipeline.patches.caveats import patch_caveats
+from runtime.pipeline.patches.run import Canvas, run_patches
 from runtime.pipeline.schedule import Flag, Progress, Timings, run_network
 from runtime.pipeline.stitch import Stitcher
 from runtime.pipeline.view import ModelView
@@ -35,6 +40,26 @@ def segment_scan(
     slices, timings = slices or range(shape[0]), Timings() if timings is None else timings
     mask = zeros(shape, np.uint8)
     maps = zeros((len(spec.labels), *shape), np.float32) if probabilities else None
+    origin = Origin(spec, model_sha256, backend.precision)
+    finished = partial(
+        finish, scan, mask, origin=origin, backend=backend, timings=timings, slices=slices, probabilities=maps
+    )
+    if spec.patches:
+        assert isinstance(backend, Ensemble)
+        caveats = patch_caveats(scan, spec)
+        run_patches(
+            [scan, *others],
+            spec,
+            backend,
+            Canvas(mask, {} if maps is None else dict(zip(spec.values, maps, strict=True))),
+            values={v for v, name in zip(spec.values, spec.labels, strict=True) if labels is None or name in labels},
+            slices=slices,
+            timings=timings,
+            progress=progress,
+            cancel=cancel,
+        )
+        result = finished(labels=labels)
+        return replace(result, warnings=[*caveats, *result.warnings])
     skip_empty = skip_empty and not probabilities
     with timings.stage("preprocess"):
         view = ModelView(scan, spec, skip_air=skip_empty, others=others)
@@ -42,15 +67,4 @@ def segment_scan(
     skip_slices = skip_empty and spec.clean_up.keep_largest
     stitcher = Stitcher(view.grid, spec, mask, slices=slices, probabilities=maps)
     run_network(view, backend, stitcher, timings=timings, progress=progress, cancel=cancel, skip_slices=skip_slices)
-    origin = Origin(spec, model_sha256, backend.precision, stitcher.shell.thickness_mm)
-    return finish(
-        scan,
-        mask,
-        origin=origin,
-        backend=backend,
-        timings=timings,
-        slices=slices,
-        probabilities=maps,
-        components=stitcher.components,
-        labels=labels,
-    )
+    return finished(labels=labels, components=stitcher.components, shell=stitcher.shell)

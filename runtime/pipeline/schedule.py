@@ -1,11 +1,12 @@
-"""Feed slabs to a backend and stitch what comes back, keeping every lane busy."""
+"""Feed slabs or patches to a backend and stitch what comes back, keeping every lane busy."""
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import product
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -32,6 +33,51 @@ class Timings(dict[str, float]):
         start = time.perf_counter()
         yield
         self[name] = self.get(name, 0.0) + time.perf_counter() - start
+
+
+class Job(NamedTuple):
+    """One run of a network: `fill` writes a lane's input, and `take` gets its output."""
+
+    backend: Backend
+    fill: Callable[[Lane], None]
+    take: Callable[[np.ndarray], None]
+
+
+def run_jobs(jobs: Iterable[Job], *, timings: Timings, cancel: Flag | None, report: Callable[[int], object]) -> None:
+    """Outputs are taken in order, and each is followed by a `report` of how many have been."""
+    running: deque[tuple[Lane, Job]] = deque()
+    taken = 0
+
+    def collect() -> None:
+        nonlocal taken
+        lane, job = running.popleft()
+        with timings.stage("network"), blamed_on(job.backend.name):
+            output = lane.wait()
+        with timings.stage("stitch"):
+            job.take(output)
+        taken += 1
+        report(taken)
+
+    try:
+        for number, job in enumerate(jobs):
+            lanes = job.backend.lanes
+            while running and (len(running) == len(lanes) or running[0][1].backend is not job.backend):
+                collect()
+            if cancel and cancel.is_set():
+                raise CancelledError("the segmentation was cancelled")
+            lane = lanes[number % len(lanes)]
+            with timings.stage("preprocess"):
+                job.fill(lane)
+            with timings.stage("network"), blamed_on(job.backend.name):
+                lane.start()
+            running.append((lane, job))
+        while running:
+            collect()
+    finally:
+        # After a failure, no lane may still be computing when the next job fills it.
+        for lane, _ in running:
+            with suppress(Exception):
+                lane.wait()
 
 
 def run_network(
@@ -77,13 +123,11 @@ def _run_slabs(
     plan, (_, height, width) = view.spec.slabs, view.grid.shape
     tiles = list(product(plan_tiles(plan, height, backend.max_plane), plan_tiles(plan, width, backend.max_plane)))
     channels = len(view.spec.inputs)
-    idle = deque(backend.lanes)
-    running: deque[tuple[Lane, int, tuple[Tile, ...]]] = deque()
     # Only a tiled slab passes through these; any other goes straight to and from the backend's buffers.
     whole_input = np.empty((channels, plan.depth, height, width) if len(tiles) > 1 else 0, np.float32)
     whole_logits = np.empty((len(view.spec.labels), plan.keep, height, width) if len(tiles) > 1 else 0, np.float32)
 
-    def fill(lane: Lane, slab: Slab, tile: tuple[Tile, ...]) -> None:
+    def fill(slab: Slab, tile: tuple[Tile, ...], lane: Lane) -> None:
         depth = len(slab.read)
         if len(tiles) == 1:
             view.fill(lane.input((channels, depth, height, width)), slab.read)
@@ -93,41 +137,21 @@ def _run_slabs(
         part = whole_input[:, :depth, tile[0].read, tile[1].read]
         lane.input(part.shape)[...] = part
 
-    def collect() -> None:
-        lane, number, tile = running.popleft()
-        with timings.stage("network"), blamed_on(backend.name):
-            logits = lane.wait()
-        expected: tuple[int, ...] = (len(view.spec.labels), len(slabs[number].read) - 2 * plan.margin)
+    def take(slab: Slab, tile: tuple[Tile, ...], logits: np.ndarray) -> None:
+        expected: tuple[int, ...] = (len(view.spec.labels), len(slab.read) - 2 * plan.margin)
         expected += tuple(part.read.stop - part.read.start for part in tile)
         if logits.shape != expected:
             raise BackendError(f"the network returned logits of shape {logits.shape}, not {expected}")
-        with timings.stage("stitch"):
-            if len(tiles) > 1:
-                rows, columns = tile
-                whole_logits[:, : logits.shape[1], rows.kept, columns.kept] = logits[..., rows.within, columns.within]
-                logits = np.ascontiguousarray(whole_logits[:, : logits.shape[1]]) if tile is tiles[-1] else logits
-            if tile is tiles[-1]:
-                stitcher.add(slabs[number].kept, logits)
-        idle.append(lane)
+        if len(tiles) > 1:
+            rows, columns = tile
+            whole_logits[:, : logits.shape[1], rows.kept, columns.kept] = logits[..., rows.within, columns.within]
+            logits = np.ascontiguousarray(whole_logits[:, : logits.shape[1]]) if tile is tiles[-1] else logits
         if tile is tiles[-1]:
-            report(number + 1)
+            stitcher.add(slab.kept, logits)
 
-    try:
-        for (number, slab), tile in product(enumerate(slabs), tiles):
-            if not idle:
-                collect()
-            if cancel and cancel.is_set():
-                raise CancelledError("the segmentation was cancelled")
-            lane = idle.popleft()
-            with timings.stage("preprocess"):
-                fill(lane, slab, tile)
-            with timings.stage("network"), blamed_on(backend.name):
-                lane.start()
-            running.append((lane, number, tile))
-        while running:
-            collect()
-    finally:
-        # After a failure, no lane may still be computing when the next job fills it.
-        for lane, _, _ in running:
-            with suppress(Exception):
-                lane.wait()
+    def report_whole_slabs(taken: int) -> None:
+        if taken % len(tiles) == 0:
+            report(taken // len(tiles))
+
+    jobs = (Job(backend, partial(fill, *piece), partial(take, *piece)) for piece in product(slabs, tiles))
+    run_jobs(jobs, timings=timings, cancel=cancel, report=report_whole_slabs)

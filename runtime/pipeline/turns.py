@@ -10,8 +10,8 @@ from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
-from runtime.backends import open_backend
 from runtime.backends.base import Backend
+from runtime.backends.ensemble import open_model
 from runtime.errors import CancelledError, SegmentationError
 from runtime.model.file import Model
 from runtime.pipeline.kernels.components import ComponentFinder
@@ -72,7 +72,7 @@ class Turns:
         backends = []
         with ExitStack() as on_failure:
             for model in self._models:
-                backends.append(open_backend(model, name, device, threads, precision=self._precision))
+                backends.append(open_model(model, name, device, threads, precision=self._precision))
                 on_failure.callback(backends[-1].close)
             on_failure.pop_all()
         return backends

@@ -1,0 +1,1 @@
+"""nnU-Net v2's folders, plans and networks."""

@@ -1,0 +1,144 @@
+"""One scan through each part of an imported model, and its labels back to the scan's grid."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from runtime.backends.ensemble import Ensemble
+from runtime.model.patches import Patches
+from runtime.model.spec import ModelSpec
+from runtime.pipeline.patches.blender import Blender
+from runtime.pipeline.patches.feed import patch_jobs
+from runtime.pipeline.patches.orientation import model_axes, oriented
+from runtime.pipeline.patches.painter import Painter
+from runtime.pipeline.patches.prepare import Prepared, Route
+from runtime.pipeline.patches.volumes import Box, Stored
+from runtime.pipeline.schedule import Flag, Progress, Timings, run_jobs
+from runtime.scan import Scan
+from runtime.scan.axes import reorient
+from runtime.support.cpu import usable_cores
+from runtime.support.memory import zeros
+
+# A shared grid of up to this many voxels is computed once for all parts.
+HELD_VOXELS = 2**24
+# The slices by which TotalSegmentator's thirds reach into each other.
+THIRDS_MARGIN = 20
+
+
+@dataclass(frozen=True)
+class Canvas:
+    """The `labels` of a grid, and the `probabilities` that were asked for, by mask value."""
+
+    labels: np.ndarray
+    probabilities: Mapping[int, np.ndarray]
+
+    def turned(self, axes: Sequence[tuple[int, bool]]) -> "Canvas":
+        maps = {value: reorient(volume, list(axes)) for value, volume in self.probabilities.items()}
+        return Canvas(reorient(self.labels, list(axes)), maps)
+
+    def lying_like(self, prepared: Prepared) -> "Canvas":
+        return self.turned([(axis, False) for axis in prepared.order])
+
+
+def run_patches(
+    scans: Sequence[Scan],
+    spec: ModelSpec,
+    backend: Ensemble,
+    result: Canvas,
+    *,
+    values: set[int],
+    slices: range,
+    timings: Timings,
+    progress: Progress | None,
+    cancel: Flag | None,
+) -> None:
+    """Fill these `slices` of the zeroed `result`, which is stored like the scans, from the parts that hold `values`."""
+    patches = spec.patches
+    assert patches
+    axes = model_axes(scans[0], patches)
+    with timings.stage("preprocess"):
+        whole = oriented(scans, spec, axes)
+        shared = whole.after(patches.steps, back_by_nearest=True).only(_box_of(slices, axes, whole.shape))
+        if patches.steps and math.prod(shared.shape) <= HELD_VOXELS:
+            shared = replace(shared, channels=[Stored.of(channel) for channel in shared.channels])
+    canvas = turned = result.turned(axes)
+    if patches.steps:
+        maps = {value: zeros(shared.shape, np.float32) for value in result.probabilities}
+        canvas = Canvas(zeros(shared.shape, np.uint8), maps)
+    pieces = list(_pieces(shared, patches))
+    chosen = [number for number, part in enumerate(patches.parts) if values & set(part.values)]
+    runs = [(number, piece) for number in chosen for piece in pieces]
+    with ThreadPoolExecutor(backend.threads or usable_cores(), "slabseg") as workers:
+        for done, (number, piece) in enumerate(runs):
+            part, networks = patches.parts[number], [n for n, owner in enumerate(patches.owners) if owner == number]
+            with timings.stage("preprocess"):
+                prepared = piece.after(part.steps, back_by_nearest=False)
+            with timings.stage("network"):
+                folds = backend.select(networks)
+            target, head = canvas.lying_like(prepared), backend.networks[networks[0]].head()
+            painter = Painter(spec, part, head=head, labels=target.labels, probabilities=target.probabilities)
+            blender = Blender(part, prepared, painter, workers)
+            count = len(folds) * 2 ** len(part.window.mirror) * math.prod(len(blender.needed(a)) for a in range(3))
+            jobs = patch_jobs(prepared.channels, part.window, blender, folds, timings)
+            report = partial(_report, progress, done=done, runs=len(runs), count=count)
+            run_jobs(jobs, timings=timings, cancel=cancel, report=report)
+    if patches.steps:
+        with timings.stage("stitch"):
+            target = turned.lying_like(shared)
+            _copy_nearest(canvas.labels, shared.routes, target.labels)
+            for value, volume in canvas.probabilities.items():
+                _copy_nearest(volume, shared.routes, target.probabilities[value])
+    _erase_outside_the_view(scans[0].voxels, result.labels)
+
+
+def _erase_outside_the_view(voxels: np.ndarray, mask: np.ndarray) -> None:
+    for values, labels in zip(voxels, mask, strict=True) if voxels.dtype.kind == "f" else ():
+        if (unseen := np.isnan(values)).any():
+            labels[unseen] = 0
+
+
+def _report(progress: Progress | None, taken: int, *, done: int, runs: int, count: int) -> None:
+    if progress:
+        progress((done + taken / count) / runs)
+
+
+def _box_of(slices: range, axes: Sequence[tuple[int, bool]], shape: Sequence[int]) -> Box:
+    """Where the scan's `slices` lie once it is turned."""
+    return tuple(
+        slice(0, size) if stored else slice(size - slices.stop, size - slices.start) if flipped
+        else slice(slices.start, slices.stop)
+        for (stored, flipped), size in zip(axes, shape, strict=True)
+    )  # fmt: skip
+
+
+def _pieces(shared: Prepared, patches: Patches) -> Iterator[Prepared]:
+    """The shared grid as a new start, whole or in thirds, with routes to those of its voxels that go back."""
+    if not all(route.positions.size for route in shared.routes):
+        return
+    used = tuple(slice(int(route.positions[0]), int(route.positions[-1]) + 1) for route in shared.routes)
+    whole, depth = Prepared.start(shared.channels, shared.spacing).only(used), shared.shape[0]
+    if not patches.thirds_above or math.prod(shared.shape) <= patches.thirds_above or depth <= 10 * THIRDS_MARGIN:
+        yield whole
+        return
+    plane, third = [slice(0, size) for size in shared.shape[1:]], depth // 3
+    for start, stop in ((0, third), (third, 2 * third), (2 * third, depth)):
+        read = slice(max(start + 1 - THIRDS_MARGIN, 0), min(stop + THIRDS_MARGIN, depth))
+        yield whole.cropped((read, *plane)).only((slice(start, stop), *plane))
+
+
+def _copy_nearest(source: np.ndarray, routes: Sequence[Route], target: np.ndarray) -> None:
+    """Both lie alike. The target is written along its own memory, and not at all where the source is empty."""
+    target = target[tuple(route.covered for route in routes)]
+    order = np.argsort(-np.abs(target.strides), kind="stable")
+    source, target = source.transpose(order), target.transpose(order)
+    indices = [routes[axis].positions.astype(np.intp) for axis in order]
+    for axis in range(3):
+        if target.strides[axis] < 0:
+            target, indices[axis] = np.flip(target, axis), indices[axis][::-1]
+    for index in np.unique(indices[0]):
+        if source[index].any():
+            target[indices[0] == index] = source[index].take(indices[2], axis=1).take(indices[1], axis=0)
