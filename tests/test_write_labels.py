@@ -76,6 +76,7 @@ def test_a_name_is_known_however_it_is_written(name, meaning, side):
     [
         TABLE,
         "\ufeff" + TABLE.replace(",", ";").replace("\n", "\r\n"),
+        TABLE.replace("\n", ",remarks\n"),
         "Our labels\n\n" + TABLE.replace(",", " , ") + ",,\n",
     ],
 )
@@ -92,7 +93,8 @@ def test_a_users_table_as_spreadsheets_save_it(tmp_path, text):
     [
         (b"", "needs a header"),
         (TABLE.encode("cp1252"), "not UTF-8"),
-        (b"name,hue\n", "line 1: the column 'hue'"),
+        (b"name,hue\n", "line 1: beside the names"),
+        (b"name,code,coluor\n", "is it 'colour'"),
         (b"name,code\nliver,1.02E+07\n", "line 2: '1.02E.07' is no SNOMED"),
         (b"name,colour\nliver,red\n", "no colour"),
         (b"name,colour\nliver,255,0,0\n", "more cells"),

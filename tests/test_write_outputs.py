@@ -2,16 +2,18 @@
 
 import gzip
 import io
-import resource
+import os
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 from zipfile import ZipFile
 
 import numpy as np
 import pytest
 
 from runtime import OutputError, read_scan
+from runtime.support.long_paths import unlimited
 from runtime.writers import check_outputs
 from runtime.writers.kinds import KINDS
 from tests.dicom_series import save_series, series_of
@@ -83,14 +85,14 @@ def test_only_dicom_outputs_identify_the_patient(result, tmp_path, kind):
 def test_no_output_replaces_an_input(result, tmp_path, kind):
     source = result.scan.files[3]
     before = source.read_bytes()
-    (tmp_path / NAMES[kind]).symlink_to(source)
+    (Path.hardlink_to if os.name == "nt" else Path.symlink_to)(tmp_path / NAMES[kind], source)
     assert_refused(result, kind, tmp_path / NAMES[kind], "is an input")
     assert (tmp_path / NAMES[kind]).read_bytes() == before
 
 
 @pytest.mark.parametrize("kind", NAMES)
 def test_a_write_that_fails_midway_leaves_the_old_file(result, tmp_path, kind):
-    path = tmp_path / NAMES[kind]
+    resource, path = pytest.importorskip("resource"), tmp_path / NAMES[kind]
     save(result, kind, path)
     before, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2, limits[1]))
@@ -160,6 +162,14 @@ def test_a_file_objects_format_follows_the_ending_or_its_name(result, tmp_path):
             result.save(target)
     with (tmp_path / "mask.nrrd").open("rb") as file, pytest.raises(OutputError, match="cannot write"):
         result.save(file)
+
+
+def test_a_path_of_over_260_characters(result, tmp_path):
+    folder = tmp_path.joinpath(*["a long name " * 5 + "é"] * 5)
+    unlimited(folder).mkdir(parents=True)
+    for _ in range(2):
+        result.save_all({"mask": folder / "mask.nii", "meshes": folder / "meshes"})
+    assert {path.name for path in unlimited(folder).rglob("*")} == {"mask.nii", "meshes", "bright.stl"}
 
 
 def test_nothing_is_saved_unless_all_can_be(result, tmp_path):

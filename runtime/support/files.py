@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from runtime.errors import OutputError
+from runtime.support.long_paths import unlimited
 
 PathLike = str | os.PathLike[str]
 # Windows cannot replace a file that is open. A virus scanner lets go within this time; a viewer does not.
@@ -23,15 +24,16 @@ def check_output(path: PathLike, inputs: Iterable[Path] = ()) -> Path:
     """Refuse a destination that cannot be written, or that is one of the inputs under any name."""
     path = Path(path)
     with explaining(path):
-        if path.is_dir():
+        place = unlimited(path)
+        if place.is_dir():
             raise OutputError(f"cannot write {path}: it is a folder")
-        if not path.parent.is_dir():
+        if not place.parent.is_dir():
             raise OutputError(f"cannot write {path}: the folder {path.parent} does not exist")
-        if not os.access(path.parent, os.W_OK):
+        if not os.access(place.parent, os.W_OK):
             raise OutputError(f"cannot write {path}: its folder is read-only")
-        if path.exists() and not path.is_file():
+        if place.exists() and not place.is_file():
             raise OutputError(f"cannot write {path}: it is a device or a pipe, not a file")
-        if path.exists() and any(source.exists() and path.samefile(source) for source in inputs):
+        if place.exists() and any(source.exists() and place.samefile(source) for source in map(unlimited, inputs)):
             raise OutputError(f"will not write {path}: it is an input")
     return path
 
@@ -50,7 +52,7 @@ def atomic_output(path: PathLike, inputs: Iterable[Path] = ()) -> Iterator[Path]
     """Yield a hidden path beside `path`, with the same ending, and rename it to `path` on success."""
     path = check_output(path, inputs)
     with _hidden_name(path) as partial:
-        if path.exists():
+        if unlimited(path).exists():
             partial.touch(0o600)
         yield partial
         with partial.open("r+b") as file:
@@ -77,11 +79,10 @@ def open_output(path: PathLike, inputs: Iterable[Path] = ()) -> Iterator[BinaryI
 
 def put_in_place(finished: Path, path: Path) -> None:
     """Rename a file that is on the disk to `path`, with the permissions of any file there, to outlast a power cut."""
-    if path.exists():
-        _copy_permissions(path, finished)
+    _copy_permissions(path, finished)
     for seconds in (*WAITS_FOR_A_HELD_FILE, None):
         try:
-            finished.replace(path)
+            unlimited(finished).replace(unlimited(path))
             break
         except PermissionError as error:
             if not WAITS_FOR_A_HELD_FILE:
@@ -100,7 +101,7 @@ def put_in_place(finished: Path, path: Path) -> None:
 
 @contextmanager
 def _hidden_name(path: Path) -> Iterator[Path]:
-    partial = path.with_name(f".partial-{uuid.uuid4().hex[:12]}{''.join(path.suffixes[-2:])[-20:]}")
+    partial = unlimited(path).with_name(f".partial-{uuid.uuid4().hex[:12]}{''.join(path.suffixes[-2:])[-20:]}")
     try:
         with explaining(path):
             yield partial
@@ -118,7 +119,7 @@ def _nameless_file(path: Path) -> int | None:
 
 
 def _copy_permissions(old: Path, new: Path) -> None:
-    if sys.platform == "win32":
+    if sys.platform == "win32" or not old.exists():
         return
     status = old.stat()
     for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):

@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, BinaryIO
 from runtime.errors import OutputError
 from runtime.support.endings import ENDINGS, ending_of
 from runtime.support.files import PathLike, check_output, explaining, open_output
+from runtime.support.long_paths import unlimited
 from runtime.writers.kinds import KINDS, Kind
 
 if TYPE_CHECKING:
@@ -41,16 +42,16 @@ def check_outputs(scan: "Scan", outputs: Mapping[str, Target]) -> None:
             raise OutputError(f"the {other} and {name} outputs would both be written to {target}")
 
 
-def check_path(name: str, target: PathLike, inputs: tuple[Path, ...] = ()) -> Path:
+def check_path(name: str, target: PathLike, inputs: Iterable[Path] = ()) -> Path:
     """The part of `check_outputs` that needs no scan."""
     kind, path = _kind(name), Path(target)
     if not _is_folder(kind, path):
         _ending(kind, check_output(path, inputs))
-    elif not path.is_dir():
+    elif not unlimited(path).is_dir():
         check_output(path)
-        if path.exists() or ending_of(path.name, (".stl", ".glb", ".3mf")):
+        if unlimited(path).exists() or ending_of(path.name, (".stl", ".glb", ".3mf")):
             raise OutputError(f"cannot write {path}: {name} go into a folder or a .zip")
-    elif not os.access(path, os.W_OK):
+    elif not os.access(unlimited(path), os.W_OK):
         raise OutputError(f"cannot write {path}: the folder is read-only")
     return path
 

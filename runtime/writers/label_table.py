@@ -2,6 +2,8 @@
 
 import csv
 import re
+import unicodedata
+from difflib import get_close_matches
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,7 +41,7 @@ class Label(NamedTuple):
 
 def name_key(name: str) -> tuple[str, ...]:
     """The same for "kidney_left", "Left Kidney" and "left-kidney"."""
-    words = re.findall(r"[^\s_-]+", name.casefold())
+    words = re.findall(r"[^\s_-]+", unicodedata.normalize("NFKC", name).casefold())
     return tuple(sorted(words, key=lambda word: word in SIDES))
 
 
@@ -61,7 +63,7 @@ def read_label_table(path: PathLike) -> tuple[Label, ...]:
                 raise ValueError(f"{label.name!r} has a row already")
     except (ValueError, csv.Error) as error:
         raise OutputError(f"{path}, line {start + rows.line_num}: {error}") from error
-    return tuple(labels.values())
+    return tuple(label for label in labels.values() if label != Label(label.name))
 
 
 def _lines(path: Path) -> list[str]:
@@ -86,9 +88,14 @@ def _separator(line: str) -> str:
 
 def _header(cells: list[str]) -> list[str]:
     header = [cell.strip().lower().replace("color", "colour") for cell in cells]
-    for column in filter(None, header):
-        if column not in COLUMNS or header.count(column) > 1:
-            raise ValueError(f"the column {column!r} is unknown or repeated; the columns are {', '.join(COLUMNS)}")
+    for column in header:
+        if column in COLUMNS and header.count(column) > 1:
+            raise ValueError(f"there are two columns {column!r}")
+        # Other columns are the user's own, unless they look like a slip of the pen.
+        if column not in COLUMNS and (meant := set(get_close_matches(column, COLUMNS, cutoff=0.8)) - set(header)):
+            raise ValueError(f"the column {column!r} is unknown; is it {min(meant)!r}?")
+    if not set(header) & set(COLUMNS[1:]):
+        raise ValueError(f"beside the names, the table needs any of the columns {', '.join(COLUMNS[1:])}")
     return header
 
 
@@ -98,8 +105,10 @@ def _label(header: list[str], cells: list[str]) -> Label:
     row = dict.fromkeys(COLUMNS, "") | dict(zip(header, cells, strict=False))
     if not row["name"]:
         raise ValueError("this row has no name")
+    if not (name := " ".join(row["name"].split())).isprintable():
+        raise ValueError(f"the name {name!r} holds a control character")
     return Label(
-        name=row["name"],
+        name=name,
         code=_code(row["code"], row["scheme"], row["meaning"] or row["name"]),
         side=_choice(row["side"], SIDES),
         category=_choice(row["category"], CATEGORIES),

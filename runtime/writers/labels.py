@@ -55,7 +55,8 @@ def _description(value: int, name: str, own_table: Table) -> Description:
     unknown = Label(name, category="tissue")
     own = own_table.get(key) or own_table.get(unsided) or Label(name)
     usual = _anatomy().get(key) or _anatomy().get(unsided) or unknown
-    side = own.side or (sides[0] if len(sides) == 1 else None)
+    side = sides[0] if len(sides) == 1 else None
+    side = (own.side or side) if key in own_table else side
     colour = usual.colour or _colour_for(value)
     if side == "right" and usual is _anatomy().get(unsided) and unsided != key:
         colour = _paler(colour)

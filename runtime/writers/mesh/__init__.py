@@ -10,6 +10,7 @@ from typing import IO, BinaryIO
 from runtime.segmentation import Organ
 from runtime.support import software
 from runtime.support.files import explaining, open_output
+from runtime.support.long_paths import unlimited
 from runtime.writers.findings import Findings
 from runtime.writers.mesh.glb import write_glb
 from runtime.writers.mesh.stl import TITLE_BYTES, stl_parts
@@ -43,10 +44,10 @@ def write_stl_zip(result: Findings, file: BinaryIO, _: str) -> None:
 
 def write_stl_folder(result: Findings, folder: Path) -> None:
     with explaining(folder):
-        folder.mkdir(exist_ok=True)
+        unlimited(folder).mkdir(exist_ok=True)
     for name, organ in _file_names(result):
         # An earlier result's mesh of a label that is now absent would pass for one of this result.
-        if organ.voxels or (folder / name).exists():
+        if organ.voxels or unlimited(folder / name).exists():
             with open_output(folder / name, result.scan.files) as file:
                 _write_stl(result, _surface(result, organ), file)
 
