@@ -9,7 +9,7 @@ from itertools import chain, count
 from pathlib import Path
 
 from runtime.batch.find.found import Found
-from runtime.support.long_paths import unlimited
+from runtime.support.long_paths import real_path
 
 _DIGEST_LENGTH = 16
 _OUTPUT_NAME = re.compile(rf".*\.(?P<scan>[0-9a-f]{{{_DIGEST_LENGTH}}})\.slabseg-(?P<tag>[^.]*).*", re.DOTALL)
@@ -30,7 +30,7 @@ def setup_id(model_hashes: Sequence[str], labels: Iterable[str] | None) -> str:
 
 def is_output(path: Path) -> bool:
     """Whether any batch wrote this file. No such file is read as a scan, so no output can replace an input."""
-    return any(_OUTPUT_NAME.fullmatch(name) for name in (path.name, Path(os.path.realpath(unlimited(path))).name))
+    return any(_OUTPUT_NAME.fullmatch(name) for name in (path.name, real_path(path).name))
 
 
 def scan_and_tag(name: str) -> tuple[str, str] | None:

@@ -21,7 +21,7 @@ from runtime.batch.table import TABLE, write_table
 from runtime.batch.worker import Job, Outcome, Settings
 from runtime.caveats import Caveat
 from runtime.errors import ImplausibleError, SegmentationError
-from runtime.support.long_paths import unlimited
+from runtime.support.long_paths import real_path, unlimited
 from runtime.support.terminal import say
 
 NOT_CHOSEN = Caveat("not_chosen", "the latest run did not choose this series")
@@ -40,15 +40,15 @@ class Batch:
 
 
 def dry_run(batch: Batch) -> None:
-    root = batch.folder.resolve()
+    root = real_path(batch.folder)
     list_choices(choose_scans(root, batch.rules, batch.settings.chosen_labels().values()), root)
 
 
 def run_batch(batch: Batch, output: Path) -> int:
     """The exit status. Raises at the end if any scan failed."""
-    root, settings, labels = batch.folder.resolve(), batch.settings, batch.settings.chosen_labels()
+    root, settings, labels = real_path(batch.folder), batch.settings, batch.settings.chosen_labels()
     choices = choose_scans(root, batch.rules, labels.values())
-    with open_journal(unlimited(output.resolve())) as journal:
+    with open_journal(unlimited(real_path(output))) as journal:
         records = open_records(journal, choices, root, settings, labels=[*labels], identifiers=batch.identifiers)
         jobs = _plan(journal, batch, records, choices)
         say(f"found {len(records)}: {_tally(records)}", to_stderr=True)
