@@ -72,13 +72,12 @@ class Store:
             return self._changed.wait_for(find, seconds)
 
     def put(self, job: Job, state: State | None = None) -> None:
-        if state and state != job.state:
-            codes = "".join(f" ({reason.code})" for reason in job.findings.reasons)
-            log.info("job %s, %s: %s%s", job.id, job.model or "study", state, codes)
-            job.state = state
-        job.updated = now()
+        before, job.state, job.updated = job.state, state or job.state, now()
         with self.transaction():
             self._database.execute(_PUT, (job.id, job.study, job.state, job.updated.timestamp(), job.model_dump_json()))
+        if job.state != before:
+            codes = "".join(f" ({code})" for code in dict.fromkeys(reason.code for reason in job.findings.reasons))
+            log.info("job %s, %s: %s%s", job.id, job.model or "study", job.state, codes)
 
     def delete(self, job: Job) -> None:
         with self.transaction():

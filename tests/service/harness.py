@@ -14,6 +14,7 @@ from pydicom import dcmread, uid
 from pynetdicom import AE, AllStoragePresentationContexts, evt
 
 from runtime.model.limits import LabelLimits, Limits
+from runtime.service.delivery.senders import steady_connection
 from tests import archives
 from tests.processes import process_options, run
 
@@ -67,10 +68,10 @@ def toml(**settings):
 class Service:
     """`settings` go into its configuration file, and `options` on its command line."""
 
-    def __init__(self, folder, *options, module="runtime", environment=(), verify=True, **settings):
+    def __init__(self, folder, *options, module="runtime", prefix=(), environment=(), verify=True, **settings):
         self.spool, self.log, self.config = folder / "spool", folder / "service.log", folder / "slabseg.toml"
         self.config.write_text(toml(**{"spool": "spool", "min_free_mb": 1, "settle_seconds": 0.5} | settings))
-        self.command = sys.executable, "-m", module, "serve", "--config", self.config, *options
+        self.command = *prefix, sys.executable, "-m", module, "serve", "--config", self.config, *options
         self.environment, self.verify = {"SLABSEG_TOKEN": None, **dict(environment)}, verify
 
     def __enter__(self):
@@ -126,12 +127,8 @@ def associate(port, datasets=(), title="SCANNER", called="SLABSEG", tls=None):
     entity.add_requested_context("1.2.840.10008.1.1")
     for sop_class, syntax in {(each.SOPClassUID, each.file_meta.TransferSyntaxUID) for each in datasets}:
         entity.add_requested_context(sop_class, syntax)
-    handlers = [(evt.EVT_CONN_OPEN, _without_delay)]
+    handlers = [(evt.EVT_CONN_OPEN, steady_connection)]
     return entity.associate(LOOPBACK, port, ae_title=called, tls_args=tls and (tls, LOOPBACK), evt_handlers=handlers)
-
-
-def _without_delay(event):
-    event.assoc.dul.socket.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
 
 def send(port, datasets, **options):
@@ -151,7 +148,7 @@ class Archive:
         for context in AllStoragePresentationContexts:
             if any(word in context.abstract_syntax.name for word in ("Segmentation", "SR", "Secondary", "RT Struct")):
                 self._entity.add_supported_context(context.abstract_syntax, list(syntaxes))
-        handlers = [(evt.EVT_C_STORE, self._store), (evt.EVT_CONN_OPEN, _without_delay)]
+        handlers = [(evt.EVT_C_STORE, self._store)]
         server = self._entity.start_server((LOOPBACK, port), block=False, evt_handlers=handlers, ssl_context=tls)
         self.address = f"PACS@{LOOPBACK}:{server.server_address[1]}"
 

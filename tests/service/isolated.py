@@ -16,7 +16,7 @@ def is_inside(request, *tools):
     for tool in ("ip", *tools):
         need(shutil.which(tool), tool)
     namespaces = *offline(), "--mount", "--pid", "--fork", "--kill-child"
-    test = sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", request.node.nodeid
+    test = sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", request.node.nodeid
     folder = request.getfixturevalue("tmp_path") / "inside"
     script = 'ip link set lo up && "$@"'
     done = run(*namespaces, "sh", "-c", script, "sh", *test, "--basetemp", folder, timeout=600, **{_INSIDE: 1})

@@ -34,8 +34,7 @@ class Orthanc:
         return self.start()
 
     def __exit__(self, *_):
-        self._process.kill()
-        self._process.wait()
+        self.kill()
 
     def start(self):
         assert_isolated()
@@ -45,9 +44,9 @@ class Orthanc:
         eventually(self._answers, seconds=30)
         return self
 
-    def stop(self):
-        self._process.terminate()
-        self._process.wait(60)
+    def kill(self):
+        self._process.kill()
+        self._process.wait()
 
     def add(self, datasets):
         """Returns Orthanc's ID for their study."""

@@ -111,7 +111,7 @@ def test_orthanc_gets_each_result_once_through_kills_and_an_outage(request, mode
         eventually(lambda: orthanc.has_results(studies[0].instances))
 
         assert orthanc.forward(in_outage)
-        orthanc.stop()
+        orthanc.kill()
         eventually(lambda: any(job["delivery_errors"] for job in service.jobs()))
         service.kill()
         service.start()
@@ -146,18 +146,19 @@ def test_a_disk_that_really_fills_up_loses_nothing(request, model, tmp_path):
     if not is_inside(request, "mount"):
         return
     (disk := tmp_path / "spool").mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", disk], check=True)
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "tmpfs", disk], check=True)
     taken, refused = series_of(SCAN), series_of(noise_scan((3, 200, 200)))
     with Archive() as archive:
         options = *FREE_PORTS, "--model", model, "--send-to", archive.address
         with Service(tmp_path, *options, min_free_mb=0, settle_seconds=1) as service:
             assert not any(send(service.port, taken))
             with pytest.raises(OSError, match="No space"):
-                (disk / "ballast").write_bytes(bytes(2**23))
+                (disk / "ballast").write_bytes(bytes(2**25))
             assert send(service.port, refused) == [0xA700] * 3
             reply = service.http.post("/v1/jobs", content=bytes(2**16))
             assert (reply.status_code, reply.json()["code"]) == (507, "disk_full")
             eventually(lambda: "will be tried again" in service.log.read_text())
             (disk / "ballast").unlink()
             service.wait_until_idle()
+            assert {job["state"] for job in service.jobs()} <= {"done", "skipped"}, service.jobs()
         assert_results_of(SCAN, taken, archive.of(taken))

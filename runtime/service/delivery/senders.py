@@ -6,7 +6,7 @@ import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import httpx
 from pydicom import dcmread
@@ -60,7 +60,7 @@ class DicomSender:
                 address.port,
                 ae_title=self._peer.title,
                 tls_args=(self._tls, address.host) if self._tls else None,
-                evt_handlers=[(evt.EVT_CONN_OPEN, _tune_socket)],
+                evt_handlers=[(evt.EVT_CONN_OPEN, steady_connection)],
             )
         except OSError as error:
             raise UnreachableError(f"no connection ({error.strerror})") from error
@@ -75,11 +75,15 @@ class DicomSender:
             association.release()
 
 
-def _tune_socket(event: evt.Event) -> None:
-    """pynetdicom would wait for ever on a peer that stops reading."""
-    if (transport := event.assoc.dul.socket) and transport.socket:
-        transport.socket.settimeout(ANSWER_SECONDS)
-        transport.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+def steady_connection(event: evt.Event) -> None:
+    """Mends two ways in which pynetdicom hangs, once its connection is open."""
+    association: Any = event.assoc
+    connection, take_message = association.dul.socket.socket, association.dimse.get_msg
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # It would wait for ever on a peer that stops reading.
+    connection.settimeout(ANSWER_SECONDS)
+    # On a busy machine its own thread, which polls for requests, can swallow the answer that a sender waits for.
+    association.dimse.get_msg = lambda block=False: take_message(block) if block else (None, None)
 
 
 def _c_store(association: Association, path: Path) -> None:

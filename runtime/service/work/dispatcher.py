@@ -1,5 +1,6 @@
 """Keeps one worker process alive and supplied with jobs."""
 
+import logging
 import threading
 import time
 
@@ -7,19 +8,15 @@ from runtime.service.jobs import Job, Outcome, State
 from runtime.service.ledger import Ledger
 from runtime.service.metrics import Metrics
 from runtime.service.settings.config import Config
-from runtime.service.spool import Spool
 from runtime.service.work.process import WorkerProcess
 
-# With less than this free, a result that could not be written is put down to the disk.
-_FULL_BYTES = 2**28
-_FULL_DISK_SECONDS = 10
+_FULL_DISK_SECONDS = 5
+log = logging.getLogger(__name__)
 
 
 class Dispatcher:
-    def __init__(
-        self, config: Config, spool: Spool, ledger: Ledger, metrics: Metrics, stopping: threading.Event
-    ) -> None:
-        self._config, self._spool, self._ledger, self._metrics = config, spool, ledger, metrics
+    def __init__(self, config: Config, ledger: Ledger, metrics: Metrics, stopping: threading.Event) -> None:
+        self._config, self._ledger, self._metrics = config, ledger, metrics
         self._stopping = stopping
         self._unrecorded: tuple[Job, Outcome] | None = None
         self.worker = WorkerProcess(config, stopping)
@@ -33,7 +30,8 @@ class Dispatcher:
             outcome = self._run(job)
             self._unrecorded = job, outcome
             self._record()
-            if outcome.state == State.QUEUED:
+            if outcome.state == State.QUEUED and not self._stopping.is_set():
+                log.error("job %s has no room for its results, and will be tried again", job.id)
                 self._stopping.wait(_FULL_DISK_SECONDS)
 
     def _claim(self) -> Job | None:
@@ -42,10 +40,8 @@ class Dispatcher:
     def _run(self, job: Job) -> Outcome:
         start = time.monotonic()
         outcome = self.worker.run(job, is_cancelled=lambda: not self._is_running(job))
-        if outcome.state == State.FAILED:
-            lacked_room = outcome.failed_with("output") and self._spool.free_bytes() < _FULL_BYTES
-            if lacked_room or self._stopping.is_set():
-                return Outcome(state=State.QUEUED)
+        if outcome.state == State.FAILED and self._stopping.is_set():
+            return Outcome(state=State.QUEUED)
         if not job.is_survey:
             self._metrics.runs.labels(job.model, outcome.state).inc()
             self._metrics.run_seconds.labels(job.model).observe(time.monotonic() - start)

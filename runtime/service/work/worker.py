@@ -1,5 +1,6 @@
 """One job, from its files to its outputs. Everything that parses a scan runs here, in the worker's process."""
 
+import errno
 import re
 import shutil
 import threading
@@ -55,12 +56,8 @@ class Worker:
         """Never raises."""
         try:
             outcome = survey(job, self._config, self._models) if job.is_survey else self._segment(job, cancel)
-        except SegmentationError as error:
-            outcome = Outcome.failure(error.code, str(error))
-        except OSError as error:
-            outcome = Outcome.failure("output", f"the spool cannot be used: {error.strerror}")
         except Exception as error:
-            outcome = Outcome.failure("failed", f"{type(error).__name__}: {error}")
+            outcome = _outcome_of(error)
         # The spool's names mean nothing to a client.
         spooled = re.compile(re.escape(str(self._spool.studies)) + r"([\\/](series|upload|[0-9a-f]{16,}(\.dcm)?))+")
         for reason in outcome.findings.reasons:
@@ -115,6 +112,15 @@ def _by_name(models: Iterable[Model]) -> dict[str, Model]:
         if model.spec.timing_only:
             raise ModelError(f"the {name} model has random weights, so it cannot be served")
     return named
+
+
+def _outcome_of(error: Exception) -> Outcome:
+    """A full disk is no fault of the job, which goes back into the queue."""
+    if any(getattr(each, "errno", None) in (errno.ENOSPC, errno.EDQUOT) for each in (error, error.__cause__)):
+        return Outcome(state=State.QUEUED)
+    if isinstance(error, SegmentationError):
+        return Outcome.failure(error.code, str(error))
+    return Outcome.failure("failed", f"{type(error).__name__}: {error}")
 
 
 def _remarks(warnings: Iterable[str]) -> list[Remark]:
