@@ -12,7 +12,7 @@ _SAME_GRID = 5e-4  # In direction cosines and in mm of pixel spacing: a quarter 
 
 def share_plane_grid(grids: ArrayLike, grid: ArrayLike) -> np.ndarray:
     """A grid is the numbers that say a slice's size, orientation and pixel spacing. `grids` may be several."""
-    return (np.abs(np.subtract(grids, grid)) <= _SAME_GRID).all(axis=-1)
+    return np.asarray((np.abs(np.subtract(grids, grid)) <= _SAME_GRID).all(axis=-1))
 
 
 def sideways_limit_mm(pixel_spacing: tuple[float, ...]) -> float:

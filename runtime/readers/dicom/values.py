@@ -30,9 +30,10 @@ def physical_volume(frames: list[Frame], stored: Iterable[tuple[int, np.ndarray]
                 padding = _padding_range(tags)
                 if padding and (table or not _reads_as(background, padding, frame)):
                     padded[z] = np.packbits(_take_out(padding, values))
-                # The standard allows a table or a rescale. Where a file has both, they say the same thing twice.
-                plane = (_looked_up(values, table, tags), 1, 0) if table else (values, frame.slope, frame.intercept)
-            yield z, *plane
+                if table:
+                    values = _looked_up(values, table, tags)
+            # The standard allows a table or a rescale. Where a file has both, they say the same thing twice.
+            yield (z, values, 1, 0) if table else (z, values, frame.slope, frame.intercept)
 
     voxels = rescaled_volume((len(frames), *frames[0].shape), planes())
     if is_inverted := _is_inverted(frames):
