@@ -63,7 +63,7 @@ def calibrate(network, spec, scan, starts):
         torch.cuda.empty_cache()
 
 
-@pytest.mark.parametrize(("backend", "device"), [on(device, name) for name, device in CANDIDATES])
+@pytest.mark.parametrize(("backend", "device"), [on(device, name) for name, device, *_ in CANDIDATES])
 def test_slabseg(timed, job, backend, device, pytestconfig):
     free_before = torch.cuda.mem_get_info()[0] if HAS_GPU else 0
     try:

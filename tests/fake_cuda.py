@@ -108,26 +108,30 @@ class _Names:
         return call
 
 
-def fake_runtime(library, driver, network, output_shape):
-    """A TensorRT runtime whose engines compute `network(plan, slab)`."""
+def fake_runtime(library, driver, network, output_shape, names, configs):
+    """A TensorRT runtime whose engines compute `network(plan, slab)`. Their runtime configurations go in `configs`."""
 
     def deserialize(plan):
         context, bound = create_autospec(library.IExecutionContext, instance=True), {}
 
         def execute(stream):
             slab, logits = (
-                driver.floats(bound["slab"], bound["shape"]),
-                driver.floats(bound["logits"], output_shape(bound["shape"])),
+                driver.floats(bound[names[0]], bound["shape"]),
+                driver.floats(bound[names[1]], output_shape(bound["shape"])),
             )
             driver.enqueue(stream, lambda: np.copyto(logits, network(plan, slab)))
             return True
 
-        context.set_input_shape.side_effect = lambda name, shape: bound.update(shape=shape) or name == "slab"
+        context.set_input_shape.side_effect = lambda name, shape: bound.update(shape=shape) or name == names[0]
         context.set_tensor_address.side_effect = lambda name, address: bound.update({name: address}) or True
         context.get_tensor_shape.side_effect = lambda name: output_shape(bound["shape"])
         context.execute_async_v3.side_effect = execute
         engine = create_autospec(library.ICudaEngine, instance=True)
         engine.create_execution_context.return_value = context
+        config = engine.create_runtime_config.return_value = create_autospec(library.IRuntimeConfig, instance=True)
+        kernels = config.create_runtime_cache.return_value = create_autospec(library.IRuntimeCache, instance=True)
+        kernels.serialize.return_value = b"kernels"
+        configs.append(config)
         return None if plan == b"for another GPU" else engine
 
     runtime = create_autospec(library.Runtime, instance=True)

@@ -13,7 +13,7 @@ from tests.models import DENSE, SENSOR, tiny_model
 from tests.phantoms import phantom
 
 pytestmark = pytest.mark.gpu
-TARGETS = [(name, device) for name, device in CANDIDATES if device == "cuda" or name == "torch"]
+TARGETS = [(name, device) for name, device, *_ in CANDIDATES if device == "cuda" or name == "torch"]
 
 
 @pytest.fixture(scope="module", params=TARGETS, ids="-".join)

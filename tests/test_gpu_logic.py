@@ -1,7 +1,10 @@
 """Buffer, stream, cache and fall-back logic of the GPU backends, without a GPU."""
 
+import functools
+import gc
 import sys
-from contextlib import contextmanager, nullcontext
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import create_autospec
@@ -12,13 +15,13 @@ import torch
 
 from runtime import BackendError, Segmenter, backends
 from runtime.backends import cuda, tensorrt
-from runtime.backends import torch as torch_backend
 from runtime.backends.base import Backend, largest_plane
 from runtime.backends.onnxruntime import CUDA, import_onnxruntime
 from runtime.backends.tensorrt.engine import log_of
-from runtime.backends.torch import interpreter
+from runtime.backends.torch import interpreter, lanes
 from runtime.pipeline.run import segment_scan
 from tests.fake_cuda import FakeDriver, fake_runtime
+from tests.graphs import patch_network
 from tests.models import DENSE, SENSOR, tiny_model
 from tests.phantoms import phantom
 
@@ -45,10 +48,11 @@ def engines(driver, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorrt", None)
 
     def install(model):
-        state = SimpleNamespace(built=0, plan=b"right")
+        state = SimpleNamespace(built=0, plan=b"right", configs=[])
         graph = interpreter.Interpreter(model.graph("fp32"), torch.device("cpu"))
 
-        def build(*_, **__):
+        def build(*_, precision, **__):
+            state.precision = precision
             state.built += 1
             return state.plan
 
@@ -56,9 +60,12 @@ def engines(driver, monkeypatch):
             return graph(torch.from_numpy(slab)).numpy() * (0.5 if plan == b"wrong" else 1)
 
         def output_shape(shape):
-            return 1, 1, shape[2] - 2 * model.spec.slabs.margin, *shape[3:]
+            return graph(torch.zeros(shape)).shape
 
-        monkeypatch.setattr(library, "Runtime", fake_runtime(library, driver, network, output_shape))
+        names = [ends[0].name for ends in (model.graph("fp32").graph.input, model.graph("fp32").graph.output)]
+        runtime = fake_runtime(library, driver, network, functools.cache(output_shape), names, state.configs)
+
+        monkeypatch.setattr(library, "Runtime", runtime)
         monkeypatch.setattr(tensorrt, "build_engine", build)
         return state
 
@@ -84,7 +91,7 @@ def test_an_engine_is_built_once_for_each_gpu_and_again_if_cut_short(driver, eng
         return state.built
 
     assert [builds_after_opening(), builds_after_opening()] == [1, 1]
-    (cached,) = tmp_path.iterdir()
+    (cached,) = tmp_path.glob("*.engine")
     cached.write_bytes(cached.read_bytes()[:-1])
     assert builds_after_opening() == 2
     driver.capability = (8, 9)
@@ -94,7 +101,9 @@ def test_an_engine_is_built_once_for_each_gpu_and_again_if_cut_short(driver, eng
 @pytest.mark.parametrize("stale", [b"wrong", b"for another GPU"])
 def test_a_cached_engine_that_fails_is_rebuilt(stale, driver, engines, monkeypatch):
     state = engines(tiny_model())
-    monkeypatch.setattr(tensorrt.CacheEntry, "read", lambda _: stale)
+    monkeypatch.setattr(
+        tensorrt.CacheEntry, "read", lambda entry, **_: stale if entry.path.suffix == ".engine" else None
+    )
     with Segmenter(tiny_model(), backend="tensorrt") as segmenter:
         np.testing.assert_array_equal(segmenter.segment(SCAN).mask, expected_mask(tiny_model()))
     assert state.built == 1 and not driver.live
@@ -104,14 +113,57 @@ def test_a_wrong_engine_is_refused_and_not_cached(driver, engines, tmp_path):
     engines(tiny_model()).plan = b"wrong"
     with pytest.raises(BackendError, match="off the model's reference"):
         Segmenter(tiny_model(), backend="tensorrt")
-    assert not driver.live and not list(tmp_path.iterdir())
+    assert not driver.live and [path.suffix for path in tmp_path.iterdir()] == [".failure"]
 
 
-def test_a_fault_that_tensorrt_only_logs_is_an_error():
+def test_a_logged_error_fails_a_run_but_not_a_build_or_another_thread():
     library = pytest.importorskip("tensorrt_rtx", reason="needs the [rtx] extra")
-    with (log := log_of(library)).listening(), pytest.raises(BackendError, match="tactic failed"):
-        log.receiver.log(library.ILogger.Severity.ERROR, "tactic failed")
-        log.check(b"an engine", "build")
+    log, severity = log_of(library), library.ILogger.Severity
+    with log.listening(), ThreadPoolExecutor(1) as other:
+        log.receiver.log(severity.ERROR, "skipping tactic")
+        assert log.check(b"an engine", "build", may_skip_tactics=True)
+        assert other.submit(log.check, True, "run").result(timeout=30)
+        with pytest.raises(BackendError, match="skipping tactic"):
+            log.check(True, "run")
+        log.receiver.log(severity.INTERNAL_ERROR, "assertion")
+        with pytest.raises(BackendError, match="assertion"):
+            log.check(b"an engine", "build", may_skip_tactics=True)
+
+
+def test_auto_warns_of_a_broken_gpu_and_does_not_build_again_until_asked(driver, engines):
+    state = engines(tiny_model())
+    state.plan = b"wrong"
+    for _ in range(2):
+        result = Segmenter(tiny_model()).segment(SCAN)
+        (warning,) = [warning for warning in result.warnings if warning.code == "backend_broken"]
+        assert "tensorrt on cuda" in warning and "off the model's reference" in warning
+        assert (result.device, state.built) == ("cpu", 1)
+    state.plan = b"right"
+    Segmenter(tiny_model(), backend="tensorrt").close()
+    assert (Segmenter(tiny_model()).backend, state.built) == ("tensorrt", 2)
+
+
+def test_an_unclosed_segmenter_frees_the_card(driver, engines):
+    engines(tiny_model())
+    Segmenter(tiny_model()).segment(SCAN)
+    gc.collect()
+    assert (driver.live, driver.retained) == ({}, 0)
+
+
+def test_a_fixed_graph_gets_its_own_buffers_and_keeps_its_best_kernels(driver, engines):
+    state = engines(network := patch_network())
+    for _ in range(2):
+        lane = backends.open_backend(network, "tensorrt", precision="fp32").lanes[1]  # It outlives its backend.
+        np.testing.assert_allclose(lane.run(network.probe), network.expected, atol=1e-4)
+    first, second = (config.create_runtime_cache().deserialize.call_args_list for config in state.configs)
+    assert not first and second[0].args == (b"kernels",) and state.precision == "fp32"
+    assert state.configs[0].dynamic_shapes_kernel_specialization_strategy.name == "EAGER"
+
+
+@pytest.mark.parametrize("precision", ["fp16", "fp32"])
+def test_a_real_engine_builds_for_a_fixed_graph(precision):
+    library = pytest.importorskip("tensorrt_rtx", reason="needs the [rtx] extra")
+    assert len(tensorrt.build_engine(library, patch_network(), 512, for_this_gpu=False, precision=precision)) > 1000
 
 
 @pytest.mark.parametrize(
@@ -141,7 +193,7 @@ def onnxruntime(driver, monkeypatch):
     session, opened = library.InferenceSession, []
 
     def on_the_cpu(graph, settings, providers, **options):
-        opened.append(graph)
+        opened.append((graph, providers[0][1]))
         return session(graph, settings, ["CPUExecutionProvider"], **options)
 
     monkeypatch.setattr(library, "get_available_providers", lambda: [CUDA, "CPUExecutionProvider"])
@@ -158,28 +210,41 @@ def test_onnxruntime_falling_back_to_the_cpu_is_an_error(onnxruntime):
 @pytest.mark.parametrize(("capability", "precision"), [((6, 1), "fp32"), ((7, 5), "fp16")])
 def test_onnxruntime_binds_its_io_in_the_cards_precision(onnxruntime, driver, monkeypatch, capability, precision):
     (library, session, opened), model, driver.capability = onnxruntime, tiny_model(SENSOR), capability
-    allocate, bind = library.OrtValue.ortvalue_from_shape_and_type, library.IOBinding.bind_output
-    monkeypatch.setattr(session, "get_providers", lambda _: [CUDA])
-    monkeypatch.setattr(
-        library.OrtValue, "ortvalue_from_shape_and_type", lambda shape, dtype, *_: allocate(shape, dtype)
+    bind_input, bind_output, run = (
+        library.IOBinding.bind_input,
+        library.IOBinding.bind_output,
+        session.run_with_iobinding,
     )
-    monkeypatch.setattr(library.IOBinding, "bind_output", lambda binding, name, *_: bind(binding, name))
+    shrunk = []
+
+    def run_after_the_upload(self, binding, options):
+        driver.cuStreamSynchronize(int(opened[0][1]["user_compute_stream"]))
+        with suppress(RuntimeError):  # Where the entry is not set.
+            shrunk.append(options.get_run_config_entry("memory.enable_memory_arena_shrinkage"))
+        run(self, binding)
+
+    monkeypatch.setattr(session, "get_providers", lambda _: [CUDA])
+    monkeypatch.setattr(session, "run_with_iobinding", run_after_the_upload)
+    monkeypatch.setattr(library.IOBinding, "bind_input", lambda b, name, _, *rest: bind_input(b, name, "cpu", *rest))
+    monkeypatch.setattr(library.IOBinding, "bind_output", lambda binding, name, *_: bind_output(binding, name))
     with Segmenter(model, backend="onnxruntime", device="cuda") as segmenter:
         result = segmenter.segment(SCAN)
-    assert result.precision == precision and opened == [model.graph(precision).SerializeToString()]
+    assert result.precision == precision and opened[0][0] == model.graph(precision).SerializeToString()
+    assert shrunk == ["gpu:0"] * 2 and not driver.live  # For the reference's plane, and for the scan's.
     assert np.mean(result.mask != expected_mask(model)) < 0.01
 
 
-def test_torch_replays_one_captured_graph_for_each_shape(monkeypatch):
+def test_torch_captures_only_a_shape_that_recurs(monkeypatch):
     model, cpu, captured = tiny_model(SENSOR), torch.device("cpu"), []
     graph, stream = interpreter.Interpreter(model.graph("fp32"), cpu), create_autospec(torch.cuda.Stream, instance=True)
-    calls = []
+    calls, graphs = [], []
 
     @contextmanager
     def capture(recording, *, stream, capture_error_mode):
         yield
         source, logits = calls[-1]
         recording.replay.side_effect = lambda: logits.copy_(graph(source))
+        graphs.append(recording)
         captured.append(tuple(source.shape))
 
     real_graph = torch.cuda.CUDAGraph
@@ -192,11 +257,13 @@ def test_torch_replays_one_captured_graph_for_each_shape(monkeypatch):
     }.items():
         monkeypatch.setattr(torch.cuda, name, fake)
     monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
-    replayer = torch_backend._Replayer(lambda x: calls.append((x, graph(x))) or calls[-1][1], cpu)
-    lanes = [torch_backend._PinnedLane(replayer, cpu) for _ in range(2)]
-    mask = segment_scan(SCAN, model.spec, Backend("torch", "cpu", "fp32", lanes)).mask
-    np.testing.assert_array_equal(mask, expected_mask(model))
-    assert captured == [(1, 1, 6, 40, 32), (1, 1, 5, 40, 32)]
+    monkeypatch.setattr(lanes, "CAPTURE_AFTER_SLABS", 3)
+    runner = lanes.Runner(lambda x: calls.append((x, graph(x))) or calls[-1][1], cpu)
+    backend = Backend("torch", "cpu", "fp32", [lanes.PinnedLane(runner, cpu) for _ in range(2)])
+    for scan, expected in ((phantom((5, 20, 20), (1, 1, 4)), []), (SCAN, [(1, 1, 6, 40, 32)])):
+        np.testing.assert_array_equal(segment_scan(scan, model.spec, backend).mask, expected_mask(model, scan))
+        assert captured == expected
+    assert graphs[0].replay.called
 
 
 @pytest.mark.parametrize("addend", [None, torch.zeros(1, 8, 4, 4, 4)])

@@ -1,9 +1,9 @@
 """What the pipeline asks of a backend."""
 
 import math
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
@@ -12,6 +12,7 @@ from runtime.backends.network import Network, Shape, as_batch, reference_error
 from runtime.caveats import Caveat
 from runtime.errors import BackendError, SegmentationError
 from runtime.model.file import HALF_TOLERANCE
+from runtime.support.cpu import usable_memory
 
 Compute = Callable[[np.ndarray], np.ndarray]
 MAX_PLANE = 512
@@ -21,8 +22,26 @@ CPU_MEMORY_BYTES = 8 * 2**30
 LIVE_TENSORS = 5
 
 
+class AbsentError(BackendError):
+    """The backend's library or hardware is not here, which is no fault."""
+
+
+class BuildError(BackendError):
+    """Compiling the graph for a GPU failed, and would take as long to fail again."""
+
+
+class _Lease:
+    """Unwinds `resources` on `release`, or once neither the backend nor any of its lanes is referred to."""
+
+    def __init__(self, resources: ExitStack) -> None:
+        self.release = weakref.finalize(self, resources.close)
+        self.release.atexit = False  # The driver may be gone by then, or be a forked parent's.
+
+
 class Lane(ABC):
     """The buffers of one slab in flight. While one lane computes, the pipeline fills another."""
+
+    lease: _Lease
 
     @abstractmethod
     def input(self, shape: Shape) -> np.ndarray:
@@ -61,24 +80,10 @@ class BlockingLane(Lane):
         return np.ascontiguousarray(self._compute(self._slab.reshape(as_batch(self._slab.shape)))[0])
 
 
-class BackgroundLane(BlockingLane):
-    """The same, computed on a worker thread."""
-
-    def __init__(self, compute: Compute, worker: Executor) -> None:
-        super().__init__(compute)
-        self._worker = worker
-
-    def start(self) -> None:
-        self._logits = self._worker.submit(super().wait)
-
-    def wait(self) -> np.ndarray:
-        return self._logits.result()
-
-
 class Backend:
     """Runs a model's graph on slabs whose planes are at most `max_plane` voxels a side, for one caller at a time.
 
-    `resources` is unwound on `close`.
+    `resources` is unwound on `close`, or when it is garbage. It must not refer to the lanes.
     """
 
     def __init__(
@@ -93,10 +98,12 @@ class Backend:
         self.name, self.device, self.precision = name, device, precision
         self.lanes, self.max_plane = list(lanes), max_plane
         self.warnings: list[Caveat] = []  # They go on each result that it makes.
-        self._resources = resources or ExitStack()
+        self._lease = _Lease(resources or ExitStack())
+        for lane in self.lanes if resources else ():
+            lane.lease = self._lease
 
     def close(self) -> None:
-        self._resources.close()
+        self._lease.release()
         self.lanes.clear()
 
     def verified(self, network: Network) -> "Backend":
@@ -118,6 +125,11 @@ def largest_plane(network: Network, memory_bytes: int, bytes_per_element: int) -
     if not side:
         raise BackendError(f"{memory_bytes >> 20} MiB of free memory is too little for this model")
     return min(side, MAX_PLANE)
+
+
+def largest_cpu_plane(network: Network, bytes_per_element: int = 4) -> int:
+    """A quarter of a small machine's or container's memory is left for the scan and the libraries."""
+    return largest_plane(network, min(CPU_MEMORY_BYTES, usable_memory() * 3 // 4), bytes_per_element)
 
 
 @contextmanager

@@ -2,11 +2,11 @@
 
 import hashlib
 import logging
+import math
 import os
+import time
 from contextlib import suppress
 from pathlib import Path
-
-from platformdirs import user_cache_path
 
 from runtime.errors import OutputError
 from runtime.support.files import atomic_output
@@ -15,20 +15,29 @@ logger = logging.getLogger(__name__)
 _DIGEST_BYTES = 32
 
 
+def _folder() -> Path:
+    if chosen := os.environ.get("SLABSEG_CACHE"):
+        return Path(chosen)
+    from platformdirs import user_cache_path
+
+    return user_cache_path("slabseg", appauthor=False)
+
+
 class CacheEntry:
     """The file for a `key`, which must hold all that the content depends on."""
 
     def __init__(self, kind: str, *key: object) -> None:
         self._key = repr(key).encode()
-        folder = Path(os.environ.get("SLABSEG_CACHE") or user_cache_path("slabseg", appauthor=False))
-        self.path = folder / f"{hashlib.sha256(self._key).hexdigest()[:32]}.{kind}"
+        self.path = _folder() / f"{hashlib.sha256(self._key).hexdigest()[:32]}.{kind}"
 
-    def read(self) -> bytes | None:
-        """The content, or None if it is absent, damaged, made for another key, or open to other users' writes."""
+    def read(self, max_age: float = math.inf) -> bytes | None:
+        """The content, or None if it is absent, damaged, too old, made for another key, or open to other users' writes."""
         try:
             with self.path.open("rb") as file:
                 status = os.fstat(file.fileno())
                 if os.name == "posix" and (status.st_uid not in (0, os.getuid()) or status.st_mode & 0o022):
+                    return None
+                if time.time() - status.st_mtime > max_age:
                     return None
                 digest, content = file.read(_DIGEST_BYTES), file.read()
         except OSError:

@@ -1,35 +1,32 @@
 """OpenVINO on the CPU, in INT8 where the model and the CPU have it, else in bf16 where the CPU has that."""
 
 import logging
-import os
 from types import ModuleType
 from typing import Any
 
 import numpy as np
-from llvmlite.binding import get_host_cpu_features
 
-from runtime.backends.base import CPU_MEMORY_BYTES, Backend, Lane, largest_plane
+from runtime.backends.base import Backend, Lane, largest_cpu_plane
 from runtime.backends.cache import CacheEntry
+from runtime.backends.instructions import align_caps, cap, has_exact_int8, largest_weight
 from runtime.backends.network import Network, Shape, as_batch
 from runtime.errors import BackendError
+from runtime.model.file import Ranges
+from runtime.support.cpu import cpu_features, thread_limit
 from runtime.support.optional import import_without
 
 logger = logging.getLogger(__name__)
+# Each shape of slab gets kernels of its own. By default 5,000 are kept, which grow to gigabytes.
+KEPT_KERNELS = 100
 
 
 def import_openvino() -> ModuleType:
     """Its model converter sends telemetry as it loads."""
+    align_caps()
     try:
         return import_without("openvino", "openvino.tools.ovc")
     except ImportError as error:
         raise BackendError(f"openvino cannot be imported ({error})") from error
-
-
-def has_exact_int8() -> bool:
-    """Without VNNI, the sum of two 8-bit products can saturate in 16 bits. oneDNN can be told not to use it."""
-    features = get_host_cpu_features()
-    is_limited = "ONEDNN_MAX_CPU_ISA" in os.environ or "DNNL_MAX_CPU_ISA" in os.environ
-    return bool(features.get("avx512vnni") or features.get("avxvnni")) and not is_limited
 
 
 class _Request(Lane):
@@ -51,28 +48,40 @@ class _Request(Lane):
 
 def open_backend(network: Network, gpu: None, threads: int | None, full_precision: bool = False) -> Backend:
     openvino = import_openvino()
-    core = openvino.Core()
-    features = core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
-    bf16 = not full_precision and "BF16" in features
-    ranges = network.int8 if network.int8 and not full_precision and has_exact_int8() else {}
+    core, threads = openvino.Core(), threads or thread_limit()
+    bf16 = not full_precision and "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    ranges = network.int8 if not full_precision and has_exact_int8() else {}
     config = {
         "INFERENCE_PRECISION_HINT": "bf16" if bf16 else "f32",
         "INFERENCE_NUM_THREADS": threads or 0,
         "PERFORMANCE_HINT": "LATENCY",
         "ENABLE_CPU_PINNING": False,
+        "CPU_RUNTIME_CACHE_CAPACITY": KEPT_KERNELS,
     }
-    processor = core.get_property("CPU", "FULL_DEVICE_NAME")
-    entry = CacheEntry("openvino", network.sha256, openvino.get_version(), processor, features, bf16, ranges)
-    if blob := entry.read():
-        compiled = core.import_model(blob, "CPU", config)
-    else:
-        logger.info("compiling the model for this CPU, once")
-        from runtime.backends.quantise import quantise
-
-        graph = quantise(network.graph("fp32"), ranges) if ranges else network.graph("fp32")
-        compiled = core.compile_model(core.read_model(graph.SerializeToString()), "CPU", config)
-        entry.write(compiled.export_model().getvalue())
+    # Virtual machines give one name to processors with different instructions.
+    processor = core.get_property("CPU", "FULL_DEVICE_NAME"), sorted(cpu_features()), cap()
+    entry = CacheEntry("openvino", network.sha256, openvino.get_version(), processor, bf16, ranges)
     # With one thread, the next slab is not prepared while this one computes.
-    lanes = [_Request(compiled) for _ in range(1 if threads == 1 else 2)]
+    count = 1 if threads == 1 else 2
+    try:
+        lanes = _lanes(core.import_model(blob, "CPU", config), count) if (blob := entry.read()) else []
+    except RuntimeError:
+        lanes = []
+    if not lanes:
+        compiled = core.compile_model(core.read_model(_serialised(network, ranges)), "CPU", config)
+        lanes = _lanes(compiled, count)
+        entry.write(compiled.export_model().getvalue())
     precision = "int8" if ranges else "bf16" if bf16 else "fp32"
-    return Backend("openvino", "cpu", precision, lanes, largest_plane(network, CPU_MEMORY_BYTES, 4))
+    return Backend("openvino", "cpu", precision, lanes, largest_cpu_plane(network, 2 if bf16 else 4))
+
+
+def _lanes(compiled: Any, count: int) -> list[Lane]:
+    return [_Request(compiled) for _ in range(count)]
+
+
+def _serialised(network: Network, ranges: Ranges) -> bytes:
+    from runtime.backends.quantise import quantise
+
+    logger.info("compiling the model for this CPU, once")
+    graph = network.graph("fp32")
+    return (quantise(graph, ranges, largest_weight()) if ranges else graph).SerializeToString()

@@ -7,7 +7,9 @@ import onnx
 from onnx import helper, numpy_helper
 
 
-def quantise(model: onnx.ModelProto, ranges: Mapping[str, tuple[float, float]]) -> onnx.ModelProto:
+def quantise(
+    model: onnx.ModelProto, ranges: Mapping[str, tuple[float, float]], largest_weight: int = 127
+) -> onnx.ModelProto:
     """In place. A convolution whose input has a range reads it as uint8, through int8 weights scaled by channel."""
     graph = model.graph
     weights = {tensor.name: tensor for tensor in graph.initializer}
@@ -33,7 +35,10 @@ def quantise(model: onnx.ModelProto, ranges: Mapping[str, tuple[float, float]]) 
                 nodes.append(helper.make_node("DequantizeLinear", [f"{x}_levels", *scale], [f"{x}_int8"]))
             if weight not in done:
                 values = numpy_helper.to_array(weights[weight])
-                steps = np.abs(values).max(axis=tuple(range(1, values.ndim)), keepdims=True).clip(min=1e-12) / 127
+                steps = (
+                    np.abs(values).max(axis=tuple(range(1, values.ndim)), keepdims=True).clip(min=1e-12)
+                    / largest_weight
+                )
                 levels = constants(weight, levels=np.round(values / steps).astype(np.int8), step=steps.ravel())
                 nodes.append(helper.make_node("DequantizeLinear", levels, [f"{weight}_int8"], axis=0))
             done |= {x, weight}

@@ -23,7 +23,7 @@ def _info(arguments: argparse.Namespace) -> None:
         return
     say(f"Models: {', '.join(Model.shipped())}\nBackends, in the order that auto tries them:")
     model = Model.load("brain")
-    for name, device in CANDIDATES:
+    for name, device, *_ in CANDIDATES:
         try:
             backend = open_backend(model, name, device)
             backend.close()

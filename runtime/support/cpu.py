@@ -25,6 +25,12 @@ def usable_cores() -> int:
     return min([cores, *(math.ceil(quota / period) for quota, period in quotas)])
 
 
+def thread_limit() -> int | None:
+    """`usable_cores`, where that is not all of them. Otherwise libraries choose better, by the kinds of core."""
+    cores = usable_cores()
+    return cores if cores < (os.cpu_count() or 1) else None
+
+
 def usable_memory() -> int:
     """The machine's memory in bytes, or its container's limit if that is less. Some of it may be in use."""
     limits = [*_limits("memory", "memory.max"), *_limits("memory", "memory.limit_in_bytes")]
