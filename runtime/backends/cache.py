@@ -31,7 +31,7 @@ class CacheEntry:
         self.path = _folder() / f"{hashlib.sha256(self._key).hexdigest()[:32]}.{kind}"
 
     def read(self, max_age: float = math.inf) -> bytes | None:
-        """The content, or None if it is absent, damaged, too old, made for another key, or open to other users' writes."""
+        """The content, or None if it is absent, damaged, too old, for another key, or open to others' writes."""
         try:
             with self.path.open("rb") as file:
                 status = os.fstat(file.fileno())
