@@ -2,6 +2,7 @@
 
 import io
 import os
+import sys
 from collections.abc import Iterable, Mapping
 from importlib import import_module
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, BinaryIO
 from runtime.errors import OutputError
 from runtime.support.endings import ENDINGS, ending_of
 from runtime.support.files import PathLike, check_output, explaining, open_output
-from runtime.support.long_paths import unlimited
+from runtime.support.long_paths import real_path, unlimited
 from runtime.writers.kinds import KINDS, Kind
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ def check_outputs(scan: "Scan", outputs: Mapping[str, Target]) -> None:
         if isinstance(target, str | os.PathLike):
             path = check_path(name, target, scan.files)
             # Windows and macOS take names that differ only by case for one file.
-            place = path.parent.resolve() / path.name.casefold()
+            place = real_path(path.parent) / (path.name if sys.platform == "linux" else path.name.casefold())
         elif isinstance(target, io.TextIOBase) or not hasattr(target, "write") or getattr(target, "closed", False):
             raise OutputError(f"the {name} output needs a path, or a file object that is open for writing bytes")
         if kind.needs_voxels and scan.blank:

@@ -6,7 +6,7 @@ from pydicom.uid import SecondaryCaptureImageStorage
 
 from runtime.readers.guards import quietly
 from runtime.writers.dicom.instance import Instance
-from runtime.writers.dicom.tags import instance_references, tags
+from runtime.writers.dicom.tags import instance_references, pixel_format, series_reference, tags
 from runtime.writers.findings import Findings
 from runtime.writers.preview import draw_preview
 
@@ -15,9 +15,6 @@ from runtime.writers.preview import draw_preview
 def write_dicom_preview(result: Findings, file: BinaryIO, _: str) -> None:
     instance = Instance(result, "dicom_preview", sop_class=SecondaryCaptureImageStorage, modality="OT")
     dataset, frames, picture = instance.dataset, instance.frames, draw_preview(result)
-    source_series = tags(
-        SeriesInstanceUID=frames[0].instance.SeriesInstanceUID, ReferencedInstanceSequence=instance_references(frames)
-    )
     dataset.update(instance.lossy_compression())
     dataset.update(instance.remarks_in("ImageComments"))
     dataset.update(
@@ -31,17 +28,9 @@ def write_dicom_preview(result: Findings, file: BinaryIO, _: str) -> None:
             # This tag asks whether the picture names the patient. Only the user's note could.
             BurnedInAnnotation="YES" if result.options.note else "NO",
             SourceImageSequence=instance_references(frames),
-            ReferencedSeriesSequence=[source_series],
-            Rows=picture.height,
-            Columns=picture.width,
-            SamplesPerPixel=3,
-            PhotometricInterpretation="RGB",
-            PlanarConfiguration=0,
-            PixelRepresentation=0,
-            BitsAllocated=8,
-            BitsStored=8,
-            HighBit=7,
+            ReferencedSeriesSequence=[series_reference(frames)],
         )
     )
+    dataset.update(pixel_format(rows=picture.height, columns=picture.width, bits=8, is_colour=True))
     dataset.add_new("PixelData", "OB", picture.tobytes())
     instance.write(file)

@@ -29,7 +29,8 @@ from runtime.writers.dicom.tags import (
     coded_label,
     decimals,
     frame_reference,
-    instance_references,
+    pixel_format,
+    series_reference,
     tags,
 )
 from runtime.writers.dicom.uids import derived_uid
@@ -60,9 +61,6 @@ def write_dicom_seg(result: Findings, file: BinaryIO, _: str) -> None:
     dataset.update(instance.lossy_compression())
     dataset.update(instance.remarks_in("ImageComments"))
     dataset.update(_dimensions(derived_uid(dataset.SOPInstanceUID, "dimensions")))
-    source_series = tags(
-        SeriesInstanceUID=frames[0].instance.SeriesInstanceUID, ReferencedInstanceSequence=instance_references(frames)
-    )
     dataset.update(
         tags(
             ImageType=["DERIVED", "PRIMARY"],
@@ -72,21 +70,14 @@ def write_dicom_seg(result: Findings, file: BinaryIO, _: str) -> None:
             ContentDescription=instance.marked(algorithm_name(result)),
             ContentCreatorName="",
             SegmentationType="BINARY",
-            ReferencedSeriesSequence=[source_series],
+            ReferencedSeriesSequence=[series_reference(frames)],
             SegmentsOverlap="NO",
             SegmentSequence=[_segment(result, instance, organ, numbers[organ.value]) for organ in organs],
             SharedFunctionalGroupsSequence=[_shared_groups(result.scan)],
             NumberOfFrames=len(parts),
-            Rows=height,
-            Columns=width,
-            SamplesPerPixel=1,
-            PhotometricInterpretation="MONOCHROME2",
-            PixelRepresentation=0,
-            BitsAllocated=1,
-            BitsStored=1,
-            HighBit=0,
         )
     )
+    dataset.update(pixel_format(rows=height, columns=width, bits=1, is_colour=False))
     encoder, groups = Encoder(ExplicitVRLittleEndian), "PerFrameFunctionalGroupsSequence"
     bulk = {
         groups: iter(encoder.sequence_in_pieces(groups, _frame_groups(encoder, parts, frames))),

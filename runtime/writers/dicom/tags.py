@@ -88,6 +88,22 @@ def instance_references(frames: tuple[DicomFrame, ...]) -> list[Dataset]:
     return list(map(instance_reference, instances.values()))
 
 
+def series_reference(frames: tuple[DicomFrame, ...]) -> Dataset:
+    uid = frames[0].instance.SeriesInstanceUID
+    return tags(SeriesInstanceUID=uid, ReferencedInstanceSequence=instance_references(frames))
+
+
+def pixel_format(*, rows: int, columns: int, bits: int, is_colour: bool) -> Dataset:
+    dataset = tags(
+        Rows=rows, Columns=columns, PixelRepresentation=0, BitsAllocated=bits, BitsStored=bits, HighBit=bits - 1
+    )
+    if is_colour:
+        dataset.update(tags(SamplesPerPixel=3, PhotometricInterpretation="RGB", PlanarConfiguration=0))
+    else:
+        dataset.update(tags(SamplesPerPixel=1, PhotometricInterpretation="MONOCHROME2"))
+    return dataset
+
+
 def frame_reference(frame: DicomFrame) -> Dataset:
     reference = instance_reference(frame.instance)
     if frame.number is not None:

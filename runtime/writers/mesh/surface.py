@@ -132,5 +132,5 @@ def _with_volume(vertices: np.ndarray, faces: np.ndarray, volume: float) -> np.n
 
 
 def _sum_at_vertices(of_faces: np.ndarray, faces: np.ndarray, count: int) -> np.ndarray:
-    corners = np.ones(faces.size, np.float32), faces.ravel(), np.arange(0, faces.size + 1, 3, np.int32)
+    corners = np.ones(faces.size, np.float32), faces.ravel(), np.arange(0, faces.size + 1, 3, dtype=np.int32)
     return sparse.csc_array(corners, shape=(count, len(faces))) @ of_faces
