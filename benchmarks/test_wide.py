@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks import scans
 from benchmarks.formats import FORMATS, save_as
-from benchmarks.processes import SLABSEG, time_process
+from benchmarks.processes import AVX2, SLABSEG, expected_precision, time_process
 from runtime import Segmenter, read_scan
 from runtime.sample import SAMPLE
 
@@ -48,20 +48,35 @@ def stored(source_ct, tmp_path_factory, pytestconfig):
     shutil.rmtree(folder)
 
 
+@pytest.fixture(scope="module")
+def source_ml(source_ct):
+    return lru_cache(
+        lambda model: sum(Segmenter(model).segment(SAMPLE if model == "brain" else source_ct).volumes_ml.values())
+    )
+
+
 @pytest.mark.parametrize(("model", "size", "kind", "way"), CASES, ids=str)
-def test_wide(timed, stored, tmp_path, model, size, kind, way):
+def test_wide(timed, stored, source_ml, tmp_path, model, size, kind, way):
     (path, spacing), mask, job = stored(size, kind), tmp_path / "mask.nii.gz", f"{model}, {size[1]} slices"
     if way.startswith("API"):
-        with Segmenter(model, threads=1 if "one thread" in way else None) as segmenter:
+        with Segmenter(model, device="cpu", threads=1 if "one thread" in way else None) as segmenter:
             source = (lambda: read_scan(path, spacing=spacing)) if spacing else lambda: path
-            timed(job, f"{kind}, {way}", lambda: segmenter.segment(source()).save(mask), warm_up=size[1] == 30)
+            timed(
+                job,
+                f"{kind}, {way}",
+                lambda: segmenter.segment(source(), accept_implausible=True).save(mask),
+                warm_up=size[1] == 30,
+            )
     else:
         environment = {
-            "command, AVX2": {"ONEDNN_MAX_CPU_ISA": "AVX2"},  # As on a CPU without bf16 or VNNI.
+            "command, AVX2": AVX2,
             "command, cold": {"SLABSEG_CACHE": tmp_path, "NUMBA_CACHE_DIR": tmp_path},
         }.get(way, {})
-        command = [*SLABSEG, "segment", path, "--model", model, "-o", mask]
+        command = [*SLABSEG, "segment", path, "--model", model, "--device", "cpu", "--accept-implausible", "-o", mask]
         command += ["--threads", 1] * ("one thread" in way) + (["--spacing", *spacing] if spacing else [])
         warm_up = size[1] == 30 and "cold" not in way
-        time_process(timed, job, f"{kind}, {way}", command, rounds=1, warm_up=warm_up, **environment)
-    assert len(read_scan(mask).voxels) == size[1]
+        said = time_process(timed, job, f"{kind}, {way}", command, rounds=1, warm_up=warm_up, **environment)
+        assert said.endswith(f"with openvino on cpu in {expected_precision(model, 'AVX2' in way)}")
+    written = read_scan(mask)
+    # Thick slices, and those that stand in for their neighbours, blur an outline but keep about its volume.
+    assert written.voxels.sum() * written.voxel_ml == pytest.approx(source_ml(model), rel=0.25)

@@ -12,8 +12,9 @@ from export.checkpoint import Checkpoint
 from export.convert import PRECISIONS, from_model, to_model_file
 from export.int8 import try_int8
 from export.labelled.dataset import Dataset
-from export.limits import measure_limits
+from export.limits import measure_limits, spread
 from export.networks import ARCHITECTURES, Network, NetworkConfig
+from export.shortcuts import try_shortcuts
 from export.untrained import CARD, untrained
 from runtime.backends import has_nvidia_driver, open_backend
 from runtime.backends.base import blamed_on, largest_plane
@@ -26,6 +27,7 @@ from runtime.support.command import positive_integer, run_command
 from runtime.support.files import atomic_output, check_output
 
 SHIPPED_WEIGHTS = {"dense_unet3d": "brain", "sensor3d": "liver"}
+SHORTCUT_CASES = 8
 SIZES = ("width", "depth", "keep", "classes")
 # An engine that is built away from its GPU is planned for a card of the GTX 1080 Ti's class.
 ASSUMED_GPU_BYTES = 8 * 2**30
@@ -53,6 +55,7 @@ def main(argv: Sequence[str] | None = None, prog: str = "python -m export.build"
     parser.add_argument("--card", type=Path, help="a UTF-8 Markdown file to store as the model's card")
     parser.add_argument("--int8", type=Path, metavar="DATA", help="try INT8 for CPUs on this folder's training cases")
     parser.add_argument("--limits", type=Path, metavar="DATA", help="measure what is plausible on this folder's cases")
+    parser.add_argument("--shortcuts", type=Path, metavar="DATA", help="try leaving work out, on this folder's cases")
     parser.add_argument("-o", "--output", type=Path, help="the model file (default: ARCH.slabseg)")
     parser.add_argument("--onnx", type=Path, help="also write a plain ONNX graph, for other tools")
     parser.add_argument("--onnx-precision", choices=PRECISIONS, default="fp32")
@@ -73,11 +76,9 @@ def _build(arguments: argparse.Namespace) -> None:
     if output.suffix != ".slabseg" or (arguments.onnx and check_output(arguments.onnx, inputs).suffix != ".onnx"):
         raise ModelError("the model file's name must end in .slabseg, and a plain graph's in .onnx")
     dataset = Dataset.open(arguments.int8) if arguments.int8 else None
-    if arguments.limits:
+    if arguments.shortcuts or arguments.limits:
         validation = run.run["cases"]["validation"] if run else ()
-        spec = _with_limits(
-            Model.from_bytes(to_model_file(network, config, spec, card)[0]), Dataset.open(arguments.limits), validation
-        )
+        spec = _measured(Model.from_bytes(to_model_file(network, config, spec, card)[0]), arguments, validation)
     data = verified_bytes(network, config, spec, card)
     model = Model.from_bytes(data)
     # Ranges belong to a graph's tensors, so they carry over only while the graph is the same.
@@ -102,13 +103,23 @@ def verified_bytes(network: Network, config: NetworkConfig, spec: ModelSpec, car
     return data
 
 
-def _with_limits(model: Model, dataset: Dataset, validation: Sequence[str]) -> ModelSpec:
-    """On the run's own validation cases, where the folder has them: a network is surer of those that it trained on."""
-    if len(dataset.labels) != len(model.spec.labels):
-        raise ModelError(f"{dataset.folder} has {len(dataset.labels)} labels, and the model {len(model.spec.labels)}")
-    cases = [case for case in dataset.cases() if case.name in validation] or dataset.cases()
+def _measured(model: Model, arguments: argparse.Namespace, validation: Sequence[str]) -> ModelSpec:
+    """Limits come from the run's `validation` cases where there are any: a network is surer of those it trained on."""
+    spec = model.spec
     with closing(open_backend(model)) as backend:
-        return replace(model.spec, limits=measure_limits(model.spec, backend, dataset, cases))
+        if arguments.shortcuts:
+            dataset = Dataset.open(arguments.shortcuts)
+            scans = (dataset.read(case)[0] for case in spread(dataset.cases(), SHORTCUT_CASES))
+            shortcuts, verdict = try_shortcuts(spec, backend, scans)
+            spec = replace(spec, shortcuts=shortcuts)
+            print(verdict)
+        if arguments.limits:
+            dataset = Dataset.open(arguments.limits)
+            if len(dataset.labels) != len(spec.labels):
+                raise ModelError(f"{dataset.folder} has {len(dataset.labels)} labels, and the model {len(spec.labels)}")
+            cases = [case for case in dataset.cases() if case.name in validation] or dataset.cases()
+            spec = replace(spec, limits=measure_limits(spec, backend, dataset, cases))
+    return spec
 
 
 def _source(arguments: argparse.Namespace) -> Source:

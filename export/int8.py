@@ -48,7 +48,7 @@ def calibrate(model: Model, scans: Iterable[Scan | Sequence[Scan]], slices: rang
 def try_int8(model: Model, dataset: Dataset) -> tuple[Ranges, str]:
     """The ranges, or none if INT8 does not pay, and the evidence. Other cases are judged than calibrated on."""
     if not openvino.has_exact_int8():
-        return {}, "INT8 was not tried: this CPU has no VNNI"
+        return {}, "INT8 was not tried: this CPU has no AVX2"
     cases = dataset.cases()
     cases = cases[:: max(1, len(cases) // (2 * CASES))][: 2 * CASES]
     ranges = calibrate(model, (_read(dataset, case)[0] for case in cases[::2]))

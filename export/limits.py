@@ -34,7 +34,7 @@ def measure_limits(
     unlimited = Limits(shell_mm=1e9, removed_share=1, labels=(LabelLimits(max_ml=1e9),) * len(spec.labels))
     spec, deadline = replace(spec, limits=unlimited), time.monotonic() + seconds
     shells, removed, count = [], [0.0], 0
-    for count, case in enumerate(_spread(validation, CASES_RUN), start=1):  # noqa: B007
+    for count, case in enumerate(spread(validation, CASES_RUN), start=1):  # noqa: B007
         for result in _right_results(spec, backend, dataset, case):
             shells += filter(None, [result.models[0].shell_mm])
             removed.append(removed_share(result))
@@ -66,7 +66,7 @@ def _right_results(spec: ModelSpec, backend: Backend, dataset: Dataset, case: Ca
 def _label_limits(spec: ModelSpec, dataset: Dataset) -> tuple[LabelLimits, ...]:
     """From the labels alone, so training cases serve too."""
     seen: list[list[tuple[float, float, bool]]] = [[] for _ in spec.labels]
-    for case in _spread(dataset.cases(), CASES_MEASURED):
+    for case in spread(dataset.cases(), CASES_MEASURED):
         scan, truth = dataset.read(case)
         for rows, organ in zip(seen, clean_up(truth.copy(), spec, scan.voxel_ml), strict=True):
             if organ.box:
@@ -80,14 +80,14 @@ def _limits_of(rows: np.ndarray, *, is_ct: bool) -> LabelLimits:
         return LabelLimits(max_ml=1e9)
     millilitres, means, cut_off = rows.T
     # A lesion's size varies far more than an organ's.
-    spread = max(1, millilitres.max() / np.median(millilitres) / 2)
+    variety = max(1, millilitres.max() / np.median(millilitres) / 2)
     margin = max(MARGIN_HU, MARGIN_OF_HU * np.abs(means).max())
     return LabelLimits(
-        max_ml=float(f"{millilitres.max() * (VOLUME_MARGIN + 4 / len(rows)) * spread:.2g}"),
+        max_ml=float(f"{millilitres.max() * (VOLUME_MARGIN + 4 / len(rows)) * variety:.2g}"),
         mean_hu=(round(means.min() - margin), round(means.max() + margin)) if is_ct else None,
         usually_cut_off=bool(cut_off.mean() > 0.6),
     )
 
 
-def _spread(cases: Sequence[Case], most: int) -> Sequence[Case]:
+def spread(cases: Sequence[Case], most: int) -> Sequence[Case]:
     return cases[:: math.ceil(len(cases) / most)]

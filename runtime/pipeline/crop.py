@@ -22,12 +22,16 @@ def crop_to_patient(grid: Grid, scan: Scan, spec: ModelSpec) -> Grid:
     if not seen.any():
         return grid
     multiple = spec.slabs.plane_multiple
-    return Grid(grid.z, _cut(grid.y, seen.any(axis=1), multiple), _cut(grid.x, seen.any(axis=0), multiple))
+    y, x = (
+        cut_to(axis, np.flatnonzero(lines)[[0, -1]] + (-1, 1), margin=MARGIN, multiple=multiple)
+        for axis, lines in ((grid.y, seen.any(axis=1)), (grid.x, seen.any(axis=0)))
+    )
+    return Grid(grid.z, y, x)
 
 
-def _cut(axis: Axis, seen: np.ndarray, multiple: int) -> Axis:
-    """In whole multiples, so that each voxel keeps its place within the network's pools."""
-    first, last = (np.flatnonzero(seen)[[0, -1]] + (-1, 1) - axis.offset) / axis.step
-    start = max(0, math.floor((first - MARGIN) / multiple) * multiple)
-    stop = min(axis.size, math.ceil((last + MARGIN) / multiple) * multiple)
+def cut_to(axis: Axis, ends: np.ndarray, *, margin: int, multiple: int) -> Axis:
+    """Around two places along the oriented scan. In whole multiples, so each voxel keeps its place in the pools."""
+    first, last = (ends - axis.offset) / axis.step
+    start = max(0, math.floor((first - margin) / multiple) * multiple)
+    stop = min(axis.size, math.ceil((last + margin) / multiple) * multiple)
     return replace(axis, size=stop - start, offset=axis.offset + start * axis.step)

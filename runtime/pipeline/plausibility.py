@@ -8,7 +8,6 @@ import numpy as np
 
 from runtime.caveats import Caveat
 from runtime.model.limits import LabelLimits, Limits
-from runtime.pipeline.shell import Shell  # noqa: F401
 from runtime.segmentation import Organ, Segmentation
 
 SAMPLE_VOXELS = 30_000

@@ -10,9 +10,11 @@ from runtime.backends.base import Backend
 from runtime.backends.ensemble import Ensemble
 from runtime.model.spec import ModelSpec
 from runtime.pipeline.finish import finish
+from runtime.pipeline.grid import Grid
 from runtime.pipeline.patches.caveats import patch_caveats
 from runtime.pipeline.patches.run import Canvas, run_patches
 from runtime.pipeline.schedule import Flag, Progress, Timings, run_network
+from runtime.pipeline.shortcuts import Logits, take_shortcuts
 from runtime.pipeline.stitch import Stitcher
 from runtime.pipeline.view import ModelView
 from runtime.scan import Scan
@@ -65,6 +67,33 @@ def segment_scan(
         view = ModelView(scan, spec, skip_air=skip_empty, others=others)
     # Skipping slices can miss thin, separate pieces, so it is only for models that would discard those.
     skip_slices = skip_empty and spec.clean_up.keep_largest
-    stitcher = Stitcher(view.grid, spec, mask, slices=slices, probabilities=maps)
-    run_network(view, backend, stitcher, timings=timings, progress=progress, cancel=cancel, skip_slices=skip_slices)
+    run = partial(run_network, backend=backend, timings=timings, cancel=cancel, skip_slices=skip_slices)
+    meter = _Meter(progress)
+
+    def gather(grid: Grid, start: float, end: float) -> Logits:
+        run(view.on(grid), target=(logits := Logits(grid, spec)), progress=meter.between(start, end))
+        return logits
+
+    short = take_shortcuts(view.grid, spec, gather) if skip_empty and len(slices) == len(mask) else None
+    stitcher = Stitcher(short.grid if short else view.grid, spec, mask, slices=slices, probabilities=maps)
+    if short:
+        with timings.stage("stitch"):
+            stitcher.add(short.wanted, short.values)
+    else:
+        run(view, target=stitcher, progress=meter.between(meter.share, 1))
     return finished(labels=labels, components=stitcher.components, shell=stitcher.shell)
+
+
+class _Meter:
+    """Progress that never falls, over passes that each count from 0 to 1."""
+
+    def __init__(self, progress: Progress | None) -> None:
+        self._progress, self.share = progress, 0.0
+
+    def between(self, start: float, end: float) -> Progress:
+        def report(done: float) -> None:
+            self.share = end if done == 1 else start + (end - start) * done
+            if self._progress:
+                self._progress(self.share)
+
+        return report

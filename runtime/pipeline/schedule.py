@@ -13,7 +13,6 @@ import numpy as np
 from runtime.backends.base import Backend, Lane, blamed_on
 from runtime.errors import BackendError, CancelledError
 from runtime.pipeline.slabs import Slab, Tile, plan_gaps, plan_slabs, plan_tiles
-from runtime.pipeline.stitch import Stitcher
 from runtime.pipeline.view import ModelView
 
 Progress = Callable[[float], object]
@@ -23,6 +22,17 @@ class Flag(Protocol):
     """A `threading.Event`, or anything like one."""
 
     def is_set(self) -> bool: ...
+
+
+class Target(Protocol):
+    """Takes the logits of the `wanted` slices of a grid, and notes those that are `occupied` by the organ."""
+
+    occupied: set[int]
+
+    @property
+    def wanted(self) -> range: ...
+
+    def add(self, kept: range, logits: np.ndarray) -> None: ...
 
 
 class Timings(dict[str, float]):
@@ -83,7 +93,7 @@ def run_jobs(jobs: Iterable[Job], *, timings: Timings, cancel: Flag | None, repo
 def run_network(
     view: ModelView,
     backend: Backend,
-    stitcher: Stitcher,
+    target: Target,
     *,
     timings: Timings,
     progress: Progress | None = None,
@@ -91,7 +101,7 @@ def run_network(
     skip_slices: bool = False,
 ) -> None:
     """With `skip_slices`, a model with strided slabs runs one phase of the stride first, to find the organ."""
-    plan, wanted = view.spec.slabs, stitcher.wanted
+    plan, wanted = view.spec.slabs, target.wanted
     stride = plan.stride(view.grid.z.mm)
 
     def run(slabs: list[Slab], start: float, end: float) -> None:
@@ -99,14 +109,14 @@ def run_network(
             if progress:
                 progress(end if done == len(slabs) else start + (end - start) * done / len(slabs))
 
-        _run_slabs(slabs, view, backend, stitcher, timings, report, cancel)
+        _run_slabs(slabs, view, backend, target, timings=timings, report=report, cancel=cancel)
         if not slabs:
             report(0)
 
     slabs = list(plan_slabs(plan, wanted, stride))
     if skip_slices and stride > 1 and plan.any_depth:
         run([slab for slab in slabs if slab.kept.start in wanted[::stride]], 0, 1 / stride)
-        run(list(plan_gaps(plan, wanted, stride, stitcher.occupied)), 1 / stride, 1)
+        run(list(plan_gaps(plan, wanted, stride, target.occupied)), 1 / stride, 1)
     else:
         run(slabs, 0, 1)
 
@@ -115,7 +125,8 @@ def _run_slabs(
     slabs: list[Slab],
     view: ModelView,
     backend: Backend,
-    stitcher: Stitcher,
+    target: Target,
+    *,
     timings: Timings,
     report: Callable[[int], None],
     cancel: Flag | None,
@@ -147,7 +158,7 @@ def _run_slabs(
             whole_logits[:, : logits.shape[1], rows.kept, columns.kept] = logits[..., rows.within, columns.within]
             logits = np.ascontiguousarray(whole_logits[:, : logits.shape[1]]) if tile is tiles[-1] else logits
         if tile is tiles[-1]:
-            stitcher.add(slab.kept, logits)
+            target.add(slab.kept, logits)
 
     def report_whole_slabs(taken: int) -> None:
         if taken % len(tiles) == 0:

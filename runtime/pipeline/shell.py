@@ -32,10 +32,6 @@ class Shell:
         outline_mm = totals[CROSSINGS_IN_X] * y.mm + totals[CROSSINGS_IN_Y] * x.mm
         return totals[UNSURE] * y.mm * x.mm / outline_mm if outline_mm else None
 
-    @property
-    def thickness_mm(self) -> None:
-        return None
-
 
 def _span(axis: Axis, box: tuple[slice, ...]) -> slice:
     start, stop = box[axis.stored].start, box[axis.stored].stop

@@ -83,9 +83,7 @@ class Stitcher:
         return range(kept.start - 1, kept.stop), np.concatenate([previous, logits], axis=1)
 
     def _survey(self, logits: np.ndarray, held: range) -> Surveyed:
-        found = np.zeros(logits.shape[1:3], np.bool_)
-        if not find_rows(logits, self._threshold, found):
-            raise BackendError("the network returned NaN or infinity, so no mask was made")
+        found = check_finite(logits, self._threshold)
         self.occupied.update(z for z, rows in zip(held, found, strict=False) if rows.any())
         return Surveyed(logits, found, self._threshold)
 
@@ -94,6 +92,14 @@ class Stitcher:
         planes = np.column_stack([sources, len(self._mask) - 1 - targets if z.flipped else targets])
         rows = self._taps[1].cell[:: -1 if y.flipped else 1, 0].copy()
         paint_unscaled(slab, planes, rows, int(self._taps[2].cell[0, 0]), x.flipped, self._mask)
+
+
+def check_finite(logits: np.ndarray, threshold: np.float32) -> np.ndarray:
+    """Returns, for each z and y, whether a class passes the threshold in that row."""
+    found = np.zeros(logits.shape[1:3], np.bool_)
+    if not find_rows(logits, threshold, found):
+        raise BackendError("the network returned NaN or infinity, so no mask was made")
+    return found
 
 
 def _taps_to(axis: Axis, slices: range) -> Taps:

@@ -1,15 +1,16 @@
 """The one preprocessing, for the runtime and for training: orient, resample, normalise."""
 
 from collections.abc import Sequence
+from copy import copy
 
 import numpy as np
 
 from runtime.model.spec import ModelSpec
 from runtime.pipeline.crop import crop_to_patient
-from runtime.pipeline.grid import fit_grid
+from runtime.pipeline.grid import Grid, Taps, fit_grid
 from runtime.pipeline.kernels.clahe import equalise_and_standardise
 from runtime.pipeline.kernels.resample import resample
-from runtime.pipeline.window import find_window, sample_voxels  # noqa: F401
+from runtime.pipeline.window import find_window
 from runtime.scan import Scan
 
 
@@ -29,7 +30,13 @@ class ModelView:
             for voxels, channel in zip(self._voxels, spec.inputs, strict=True)
         ]
         self.window = self._windows[0]
-        self._plane_taps = [axis.from_scan(range(axis.size)) for axis in self.grid[1:]]
+        self._plane_taps = _plane_taps(self.grid)
+
+    def on(self, grid: Grid) -> "ModelView":
+        """The same intensities on another grid."""
+        view = copy(self)
+        view.grid, view._plane_taps = grid, _plane_taps(grid)
+        return view
 
     def fill(self, out: np.ndarray, slices: range) -> None:
         """Write these slices of the model's grid into the float32 `out[channel, slice, y, x]`, or one channel's."""
@@ -52,3 +59,7 @@ class ModelView:
         volume = np.empty((channels, *self.grid.shape) if channels > 1 else self.grid.shape, np.float32)
         self.fill(volume, range(self.grid.z.size))
         return volume
+
+
+def _plane_taps(grid: Grid) -> list[Taps]:
+    return [axis.from_scan(range(axis.size)) for axis in grid[1:]]
