@@ -77,8 +77,9 @@ NODES = [
 def test_each_operator_agrees_with_onnx_runtime(operator, constants, attributes):
     graph = one_node(operator, constants, attributes)
     (expected,) = import_onnxruntime().InferenceSession(graph.SerializeToString()).run(None, {"x": X})
-    actual = Interpreter(graph, CPU)(torch.from_numpy(X)).numpy()
-    np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4, strict=True)
+    for for_gpu in (False, True):
+        actual = Interpreter(graph, CPU, for_gpu=for_gpu)(torch.from_numpy(X)).numpy()
+        np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4, strict=True)
 
 
 def test_an_unknown_operator_is_refused_by_name():

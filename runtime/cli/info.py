@@ -16,10 +16,12 @@ def add_command(commands: Commands) -> None:
 def _info(arguments: argparse.Namespace) -> None:
     from runtime.backends import CANDIDATES, open_backend
     from runtime.model.file import Model
+    from runtime.model.limits import card_with_limits
 
     if arguments.model:
         model = Model.load(arguments.model)
-        say(f"{model.card.strip()}\n\nLabels: {', '.join(model.spec.labels)}\nSHA-256: {model.sha256}")
+        card = card_with_limits(model.card, model.spec.limits, model.spec.labels)
+        say(f"{card.strip()}\n\nLabels: {', '.join(model.spec.labels)}\nSHA-256: {model.sha256}")
         return
     say(f"Models: {', '.join(Model.shipped())}\nBackends, in the order that auto tries them:")
     model = Model.load("brain")

@@ -1,4 +1,4 @@
-"""An ONNX graph as a list of steps, and the rewrites that spare a GPU's memory some passes."""
+"""An ONNX graph as a list of steps."""
 
 from collections import Counter
 from dataclasses import dataclass

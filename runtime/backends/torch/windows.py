@@ -74,7 +74,10 @@ def convolve(
             return torch.cudnn_convolution_relu(x, weight, bias, strides, padding, dilations, group)
         addend = channels_last(addend)
         return torch.cudnn_convolution_add_relu(x, weight, addend, 1, bias, strides, padding, dilations, group)
-    y = torch.convolution(x, weight, bias, strides, padding, dilations, transposed, output_padding or zeros, group)
+    geometry = (strides, padding, dilations, transposed, output_padding or zeros, group)
+    # Only this form takes TF32 as an argument. The public one reads it from a setting that belongs to the host.
+    cudnn = torch.backends.cudnn
+    y = torch._convolution(x, weight, bias, *geometry, cudnn.benchmark, cudnn.deterministic, True, allow_tf32=False)
     if before != after and transposed:
         y = _padded(y, [-size for size in before], [-size for size in after])
     if addend is not None:
