@@ -51,6 +51,7 @@ class Part:
     The `steps` lead to the networks' grid; their scores go back linearly, as logits or as `probabilities`.
     Then the best class wins (`softmax`), or the last one over the model's threshold (`sigmoid`).
     With `features`, the graphs stop that many channels short of a linear head, which runs once after blending.
+    Graphs that are `activated` return probabilities, which are blended as they are.
     """
 
     window: Window
@@ -60,6 +61,7 @@ class Part:
     interpolate: Literal["logits", "probabilities"] = "logits"
     folds: int = 1
     features: int = 0
+    activated: bool = False
 
     def __post_init__(self) -> None:
         _check_steps(self.steps)
@@ -68,6 +70,7 @@ class Part:
         require_one_of(self.interpolate, ("logits", "probabilities"), "kind of score")
         require(whole(self.folds, self.features) and self.folds, "invalid count of folds or features")
         require(self.folds == 1 or not self.features, "folds have heads of their own, so they cannot share one")
+        require(not self.activated or self.interpolate == "probabilities", "an activated network has no logits")
 
     @property
     def outputs(self) -> int:
@@ -82,17 +85,21 @@ class Patches:
     `orientation`, such as RAS, says towards which sides a file's x, y and z run; the array is then [z, y, x].
     None takes the file's own axes. Later parts overwrite earlier ones where they find anything, and the labels go back
     through these `steps` by nearest neighbour. A grid of over `thirds_above` voxels is run in three lengths.
+    Before the labels go back, each group of mask values in `largest_of` keeps only its largest piece.
     """
 
     parts: tuple[Part, ...]
     orientation: str | None = None
     steps: tuple[Step, ...] = ()
     thirds_above: int | None = None
+    largest_of: tuple[tuple[int, ...], ...] = ()
 
     def __post_init__(self) -> None:
         _check_steps(self.steps)
         require(0 < sum(part.folds for part in self.parts) <= MAX_NETWORKS, f"a model has 1 to {MAX_NETWORKS} networks")
         require(self.thirds_above is None or self.thirds_above > 0, "thirds_above must be positive")
+        require(len(self.largest_of) <= 256 and all(whole(*g) for g in self.largest_of), "invalid groups to clean up")
+        require(self.steps or not self.largest_of, "without steps there is no grid of the model's to clean up on")
         if self.orientation is not None:
             sides = [sum(letter in pair for letter in self.orientation) for pair in OPPOSITES]
             require(

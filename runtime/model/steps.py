@@ -20,15 +20,34 @@ class Transpose:
 
 @dataclass(frozen=True)
 class Crop:
-    """To the box in which any channel is non-zero, or is `above` a value, plus a `margin` of voxels within the scan."""
+    """To the box in which any channel is non-zero, or is `above` a value, plus a `margin` of voxels.
+
+    The margin ends with the scan, unless it `overhangs`. The box then grows on both sides to a `multiple` of voxels.
+    What it holds beyond the scan is 0.
+    """
 
     above: float | None = None
     margin: tuple[int, ...] = (0, 0, 0)
+    overhangs: bool = False
+    multiple: tuple[int, ...] = (1, 1, 1)
     kind: str = field(default="crop", init=False)
 
     def __post_init__(self) -> None:
         require(self.above is None or math.isfinite(self.above), "a crop's threshold must be finite")
         require(len(self.margin) == 3 and whole(*self.margin), "a crop's margin is three whole numbers")
+        require(_are_counts(self.multiple), "a crop's multiple is three whole numbers above 0")
+
+
+@dataclass(frozen=True)
+class Pad:
+    """With zeros on both sides, to at `least` so many voxels, and then to a `multiple` of them."""
+
+    least: tuple[int, ...] = (1, 1, 1)
+    multiple: tuple[int, ...] = (1, 1, 1)
+    kind: str = field(default="pad", init=False)
+
+    def __post_init__(self) -> None:
+        require(_are_counts(self.least) and _are_counts(self.multiple), "padding takes three whole numbers above 0")
 
 
 @dataclass(frozen=True)
@@ -39,6 +58,7 @@ class Resample:
     (`corners`, as in SciPy's zoom), or the centre of the first voxel alone (`origin`, as in MONAI). `cubic` splines
     are clipped to the range of their input. An axis that is over `thick_ratio` times as coarse as the finest takes
     the nearest slice, there and back. `truncate` drops fractions from values that were resampled.
+    An axis that has a `size` gets that many voxels, whatever their spacing.
     """
 
     spacing: tuple[float | None, ...]
@@ -46,6 +66,7 @@ class Resample:
     method: Literal["nearest", "linear", "cubic"] = "linear"
     thick_ratio: float | None = None
     truncate: bool = False
+    size: tuple[int | None, ...] = (None, None, None)
     kind: str = field(default="resample", init=False)
 
     def __post_init__(self) -> None:
@@ -53,13 +74,15 @@ class Resample:
         require_one_of(self.align, ("extent", "corners", "origin"), "alignment")
         require_one_of(self.method, ("nearest", "linear", "cubic"), "interpolation")
         require(self.thick_ratio is None or self.thick_ratio >= 1, "thick_ratio cannot be under 1")
+        require(_are_counts(tuple(1 if n is None else n for n in self.size)), f"cannot resize to {self.size} voxels")
 
 
 @dataclass(frozen=True)
 class Intensity:
     """One channel's values: clipped to `low` and `high`, less `centre`, over `scale`.
 
-    Before that, `z-score` brings the scan to a mean of 0 and a deviation of 1, and `range` to run from 0 to 1.
+    Before that, `z-score` brings the scan to a mean of 0 and a deviation of 1, and `range` to run from 0 to 1,
+    from its least to its greatest value or between two `percentiles`.
     Only the voxels `within` a region are measured and changed: the channel's `nonzero` ones, or the `body`, which is
     where any channel is non-zero, with its holes filled.
     """
@@ -70,6 +93,7 @@ class Intensity:
     centre: float = 0.0
     scale: float = 1.0
     within: Literal["all", "nonzero", "body"] = "all"
+    percentiles: tuple[float, ...] = (0, 100)
 
     def __post_init__(self) -> None:
         require_one_of(self.method, ("fixed", "z-score", "range"), "normalisation")
@@ -77,6 +101,8 @@ class Intensity:
         numbers = (self.low or 0, self.high or 0, self.centre, self.scale)
         require(all(map(math.isfinite, numbers)) and self.scale, "a normalisation needs finite numbers and a scale")
         require(self.low is None or self.high is None or self.low <= self.high, "a window cannot end before it starts")
+        are_rising = len(self.percentiles) == 2 and 0 <= self.percentiles[0] < self.percentiles[1] <= 100
+        require(are_rising, f"percentiles are two rising numbers from 0 to 100, not {self.percentiles}")
 
 
 @dataclass(frozen=True)
@@ -88,8 +114,12 @@ class Normalise:
     kind: str = field(default="normalise", init=False)
 
 
-Step = Transpose | Crop | Resample | Normalise
-_STEPS: dict[str, type[Step]] = {step.kind: step for step in (Transpose, Crop, Resample, Normalise)}
+Step = Transpose | Crop | Pad | Resample | Normalise
+_STEPS: dict[str, type[Step]] = {step.kind: step for step in (Transpose, Crop, Pad, Resample, Normalise)}
+
+
+def _are_counts(sizes: tuple[int, ...]) -> bool:
+    return len(sizes) == 3 and whole(*sizes) and all(sizes)
 
 
 def with_tuples(value: Any) -> Any:

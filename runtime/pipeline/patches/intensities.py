@@ -1,7 +1,7 @@
 """Other tools' normalisations, some of which first measure the scan."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -49,14 +49,10 @@ class _Normalised(Volume):
 
 def _measure(volumes: Sequence[_Normalised]) -> tuple[float, float]:
     """The mean and deviation, or the least value and the range."""
-    rows = []
-    for volume in volumes:
-        for box in volume.chunks():
-            values = volume.source.read(box)
-            region = volume.region(values, box)
-            values = (values if region is None else values[region]).astype(np.float64)
-            if values.size:
-                rows.append((values.size, values.mean(), values.var(), values.min(), values.max()))
+    if volumes[0].rule.method == "range" and volumes[0].rule.percentiles != (0, 100):
+        return _between_percentiles(volumes)
+    doubles = (values.astype(np.float64) for values in _measured_values(volumes))
+    rows = [(values.size, values.mean(), values.var(), values.min(), values.max()) for values in doubles]
     if not rows:
         return 0.0, 1.0
     counts, means, variances, lows, highs = np.transpose(rows)
@@ -64,6 +60,25 @@ def _measure(volumes: Sequence[_Normalised]) -> tuple[float, float]:
         return float(lows.min()), float(highs.max() - lows.min())
     mean = float(np.average(means, weights=counts))
     return mean, math.sqrt(np.average(variances + (means - mean) ** 2, weights=counts))
+
+
+def _between_percentiles(volumes: Sequence[_Normalised]) -> tuple[float, float]:
+    """Unlike the other measures, this holds all of the values at once."""
+    held, count = np.empty(len(volumes) * math.prod(volumes[0].shape), np.float32), 0
+    for values in _measured_values(volumes):
+        held[count : count + values.size] = values.ravel("K")
+        count += values.size
+    low, high = np.percentile(held[:count], volumes[0].rule.percentiles, overwrite_input=True) if count else (0, 1)
+    return float(low), float(high - low)
+
+
+def _measured_values(volumes: Sequence[_Normalised]) -> Iterator[np.ndarray]:
+    for volume in volumes:
+        for box in volume.chunks():
+            values = volume.source.read(box)
+            region = volume.region(values, box)
+            if region is None or region.any():
+                yield values if region is None else values[region]
 
 
 def _body(channels: Sequence[Volume]) -> np.ndarray:

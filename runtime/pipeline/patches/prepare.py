@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from runtime.model.steps import Crop, Normalise, Resample, Step, Transpose
+from runtime.model.steps import Crop, Normalise, Pad, Resample, Step, Transpose
 from runtime.pipeline.patches.intensities import normalised
+from runtime.pipeline.patches.padding import Padded, grown
 from runtime.pipeline.patches.resampling import Regridding, Resampled
 from runtime.pipeline.patches.volumes import Box, Rearranged, Volume
 
@@ -64,7 +65,10 @@ class Prepared:
                 case Transpose():
                     prepared = prepared._transposed(step.order)
                 case Crop():
-                    prepared = prepared.cropped(_occupied_box(prepared.channels, step))
+                    prepared = prepared.cropped(grown(_occupied_box(prepared.channels, step), multiple=step.multiple))
+                case Pad():
+                    whole = tuple(slice(0, size) for size in prepared.shape)
+                    prepared = prepared.cropped(grown(whole, least=step.least, multiple=step.multiple))
                 case Normalise():
                     prepared = replace(prepared, channels=normalised(prepared.channels, step))
                 case Resample():
@@ -72,8 +76,12 @@ class Prepared:
         return prepared
 
     def cropped(self, box: Box) -> "Prepared":
+        """The box may reach beyond the grid."""
         indices = [range(part.start, part.stop) for part in box]
-        channels = [Rearranged(channel, (0, 1, 2), indices) for channel in self.channels]
+        overhangs = any(run.start < 0 or run.stop > size for run, size in zip(indices, self.shape, strict=True))
+        channels = [
+            Padded(channel, box) if overhangs else Rearranged(channel, (0, 1, 2), indices) for channel in self.channels
+        ]
         return Prepared(channels, self.spacing, tuple(map(Route.cropped, self.routes, box)))
 
     def only(self, wanted: Box) -> "Prepared":
@@ -113,7 +121,8 @@ def _occupied_box(channels: Sequence[Volume], step: Crop) -> Box:
             seen[0][box[0]] |= occupied.any(axis=(1, 2))
             seen[1] |= plane.any(axis=1)
             seen[2] |= plane.any(axis=0)
-    return tuple(
-        slice(max(int(along.argmax()) - margin, 0), min(len(along) - int(along[::-1].argmax()) + margin, len(along)))
-        for along, margin in zip(seen, step.margin, strict=True)
-    )
+    parts = []
+    for along, margin in zip(seen, step.margin, strict=True):
+        start, stop = int(along.argmax()) - margin, len(along) - int(along[::-1].argmax()) + margin
+        parts.append(slice(start, stop) if step.overhangs else slice(max(start, 0), min(stop, len(along))))
+    return tuple(parts)

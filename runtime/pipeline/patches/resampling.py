@@ -13,6 +13,8 @@ from runtime.scan import MAX_VOXELS
 
 # A cubic spline's reach falls by this factor with each voxel. Beyond the last that counts, it is under 1e-5.
 SPLINE_POLE, SPLINE_REACH = math.sqrt(3) - 2, 9
+# MONAI leaves an axis alone whose spacing is this close to the one it wants.
+SAME_MM = 1e-3
 
 
 class Regridding:
@@ -20,8 +22,9 @@ class Regridding:
 
     def __init__(self, step: Resample, shape: Sequence[int], spacing: Sequence[float]) -> None:
         self.step, self._old_shape, self._old_spacing = step, tuple(shape), tuple(spacing)
-        self.spacing = tuple(wanted or own for wanted, own in zip(step.spacing, spacing, strict=True))
-        self.shape = tuple(map(self._size, shape, spacing, self.spacing))
+        self.spacing = tuple(map(self._spacing, range(3)))
+        sizes = map(self._size, shape, spacing, self.spacing)
+        self.shape = tuple(wanted or size for wanted, size in zip(step.size, sizes, strict=True))
         if math.prod(self.shape) > MAX_VOXELS:
             raise ScanError(f"at this model's spacing the scan has over {MAX_VOXELS:,} voxels")
         self.thick_there = self._thick_axis(self._old_spacing, self.spacing)
@@ -42,6 +45,12 @@ class Regridding:
     def nearest(self, positions: np.ndarray) -> np.ndarray:
         """SciPy rounds halves up, and PyTorch to even."""
         return np.rint(positions) if self.step.align == "origin" else np.floor(positions + 0.5)
+
+    def _spacing(self, axis: int) -> float:
+        own, wanted, size = self._old_spacing[axis], self.step.spacing[axis], self.step.size[axis]
+        if size:
+            return own * self._old_shape[axis] / size
+        return own if not wanted or (self.step.align == "origin" and abs(wanted - own) <= SAME_MM) else wanted
 
     def _size(self, count: int, mm: float, wanted_mm: float) -> int:
         if self.step.align == "origin":
