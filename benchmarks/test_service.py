@@ -74,8 +74,8 @@ def test_receiving(timed, model, slices, isolated, tmp_path, receiver, senders, 
         def send_all():
             list(pool.map(lambda number: store(11112, files[number::senders], isolated, environment), range(senders)))
 
-        job = f"receive {len(files)} CT slices from {senders} storescu, {'TCP_NODELAY=1' if environment else 'as installed'}"
-        _, row = timed(job, receiver, send_all)
+        setting = "TCP_NODELAY=1" if environment else "as installed"
+        _, row = timed(f"receive {len(files)} CT slices from {senders} storescu, {setting}", receiver, send_all)
         row["slices/s"] = round(len(files) / row["seconds"])
         assert len(list(spool.rglob("*.dcm"))) == len(files)
 

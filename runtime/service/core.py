@@ -34,7 +34,7 @@ class Core:
     def start_workers(self) -> None:
         """Returns once they have loaded the models."""
         for _ in range(self.config.workers):
-            self.dispatchers.append(Dispatcher(self.config, self.ledger, self.metrics, self.stopping))
+            self.dispatchers.append(Dispatcher(self.config, self.intake, self.ledger, self.metrics, self.stopping))
         for dispatcher in self.dispatchers:
             self.models = {model.name: model for model in dispatcher.worker.wait_until_ready()}
 

@@ -17,6 +17,7 @@ from runtime.service.settings.config import Config
 from runtime.service.spool import Spool, make_folder, move_into_place, sync
 
 MB = 2**20
+_PAUSE_SECONDS = 2
 
 
 class Place(NamedTuple):
@@ -34,7 +35,11 @@ class _Arriving:
     last: float = field(default_factory=time.monotonic)
     under_way: int = 0
     is_broken: bool = False
+    has_head_start: bool = False
     refused: set[str] = field(default_factory=set)
+
+    def is_quiet_for(self, seconds: float) -> bool:
+        return not self.under_way and time.monotonic() - self.last >= seconds
 
 
 @contextmanager
@@ -75,6 +80,7 @@ class Intake:
                 self._arriving[place.study] = _Arriving()
             study = self._arriving[place.study]
             study.under_way += 1
+            study.has_head_start = False
         try:
             self._write(self._spool.series(place.study) / place.series / f"{place.instance}.dcm", pieces)
             study.refused.discard(place.instance)
@@ -108,9 +114,25 @@ class Intake:
             for key, study in list(self._arriving.items()):
                 in_doubt = study.is_broken or study.refused
                 patience = self._config.patience if in_doubt else self._config.settle_seconds
-                if not study.under_way and time.monotonic() - study.last >= patience:
+                if study.is_quiet_for(patience):
                     self._ledger.settle_study(key)
                     del self._arriving[key]
+
+    def next_paused(self) -> str | None:
+        """A study that has probably arrived, though it has not settled. Each pause is reported once."""
+        with self._lock:
+            for key, study in self._arriving.items():
+                if not study.has_head_start and study.is_quiet_for(
+                    min(_PAUSE_SECONDS, self._config.settle_seconds / 4)
+                ):
+                    study.has_head_start = True
+                    return key
+        return None
+
+    def has_resumed(self, key: str) -> bool:
+        """Whether more has arrived since `next_paused` gave this study."""
+        with self._lock:
+            return key in self._arriving and not self._arriving[key].has_head_start
 
     def _end(self, study: _Arriving) -> None:
         with self._lock:
@@ -129,10 +151,17 @@ class Intake:
                         file.write(piece)
                 with self._lock:  # Else one sender could be acknowledged before another's new folder is on disk.
                     make_folder(path.parent)
-                if path.exists() and filecmp.cmp(draft, path, shallow=False):
-                    sync(path.parent)  # The file keeps its date, so that its jobs are seen to be up to date.
-                else:
-                    move_into_place(draft, path)
+                _keep(draft, path)
         finally:
             with suppress(OSError):
                 draft.unlink()
+
+
+def _keep(draft: Path, path: Path) -> None:
+    """A copy that was acknowledged gives way only to one that is on disk. An equal one stays, and so do its jobs."""
+    if not path.exists():
+        draft.replace(path)  # Before the syncs, so that one write to the disk serves both.
+    elif not filecmp.cmp(draft, path, shallow=False):
+        move_into_place(draft, path)
+    sync(path)
+    sync(path.parent)

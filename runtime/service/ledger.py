@@ -62,6 +62,15 @@ class Ledger:
         self.in_hand[job.id] = job
         return job
 
+    def claim_early(self, study: str) -> Job | None:
+        """The survey of a new study that has not settled, to work ahead on. Its state does not change."""
+        with self.store.transaction():
+            jobs = self.store.of_study(study)
+            if [job.state for job in jobs] != [State.RECEIVING] or jobs[0].id in self.in_hand:
+                return None
+            self.in_hand[jobs[0].id] = jobs[0]
+            return jobs[0]
+
     def is_held(self, job: Job) -> bool:
         """Whether more of its study has arrived, which may yet make the job outdated."""
         others = (other for other in self.store.of_study(job.study) if other.id != job.id)

@@ -23,7 +23,7 @@ class Metrics(Collector):
         self.worker_deaths = self._counter("worker_deaths", "Worker processes that died or had to be killed")
         self.run_seconds = Histogram(
             "slabseg_run_seconds",
-            "From reading a scan to its results being on disk",
+            "How long a job ran, not counting any head start while its study settled",
             ["model"],
             buckets=(0.5, 1, 2, 5, 10, 30, 60, 300, 1800),
             registry=self.registry,

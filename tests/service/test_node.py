@@ -116,13 +116,13 @@ def test_what_is_negotiated(start):
 def test_an_instance_is_synced_before_it_is_acknowledged(start, monkeypatch):
     core, port = start()
     synced, sync = [], spool.sync
-    monkeypatch.setattr(spool, "sync", lambda path: (sync(path), synced.append(path)))
+    for module in (spool, intake):
+        monkeypatch.setattr(module, "sync", lambda path: (sync(path), synced.append(path)))
     first = series_of(SCAN)[:1]
     association = associate(port, first)
     assert association.send_c_store(first[0]).Status == 0
     series = only_series(core)
-    assert {series, *series.parents[:3]} <= set(synced)
-    assert any(path.parent == core.spool.scratch for path in synced)
+    assert {next(series.iterdir()), series, *series.parents[:3]} <= set(synced)
     association.release()
 
 
@@ -143,6 +143,15 @@ def test_two_patients_with_the_same_uids_are_kept_apart(start):
     other.PatientID = "MRN-2"
     assert send(port, [one, other, one]) == [0, 0, 0]
     assert len(list(core.spool.studies.iterdir())) == len(spooled_instances(core.spool.root)) == 2
+
+
+def test_a_corrected_instance_replaces_the_first(start):
+    core, port = start()
+    first = series_of(SCAN)[0]
+    corrected = copy.deepcopy(first)
+    corrected.RescaleIntercept = -1000
+    assert send(port, [first, corrected]) == [0, 0]
+    assert [dataset.RescaleIntercept for dataset in spooled_instances(core.spool.root)] == [-1000]
 
 
 def test_an_instance_without_a_study_is_refused_and_the_next_is_taken(start):
@@ -181,7 +190,7 @@ def test_a_study_waits_longer_for_a_slice_that_was_refused(start, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(intake, "move_into_place", full)
+        patch.setattr(intake, "_keep", full)
         assert send(port, slices[:1]) == [OUT_OF_RESOURCES]
     assert not any(send(port, slices[1:]))
     core.intake.settle()

@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 
+from runtime.service.intake import Intake
 from runtime.service.jobs import Job, Outcome, State
 from runtime.service.ledger import Ledger
 from runtime.service.metrics import Metrics
@@ -15,9 +16,11 @@ log = logging.getLogger(__name__)
 
 
 class Dispatcher:
-    def __init__(self, config: Config, ledger: Ledger, metrics: Metrics, stopping: threading.Event) -> None:
+    def __init__(
+        self, config: Config, intake: Intake, ledger: Ledger, metrics: Metrics, stopping: threading.Event
+    ) -> None:
         self._config, self._ledger, self._metrics = config, ledger, metrics
-        self._stopping = stopping
+        self._intake, self._stopping = intake, stopping
         self._unrecorded: tuple[Job, Outcome] | None = None
         self.worker = WorkerProcess(config, stopping)
         self.has_worker = True
@@ -26,13 +29,16 @@ class Dispatcher:
         self._record()
         if not self.worker.is_alive:
             self._replace_worker()
-        if job := self._ledger.store.wait_for(self._claim, seconds=0.5):
+        if job := self._ledger.store.wait_for(self._claim, seconds=0.1):
             outcome = self._run(job)
             self._unrecorded = job, outcome
             self._record()
             if outcome.state == State.QUEUED and not self._stopping.is_set():
                 log.error("job %s has no room for its results, and will be tried again", job.id)
                 self._stopping.wait(_FULL_DISK_SECONDS)
+        elif (study := self._intake.next_paused()) and (survey := self._ledger.claim_early(study)):
+            self._unrecorded = survey, self.worker.run(survey, is_cancelled=lambda: self._must_give_way(study))
+            self._record()
 
     def _claim(self) -> Job | None:
         return self._ledger.claim() if self.worker.is_alive and not self._stopping.is_set() else None
@@ -52,6 +58,11 @@ class Dispatcher:
         if self._unrecorded:
             self._ledger.finish(*self._unrecorded)
             self._unrecorded = None
+
+    def _must_give_way(self, study: str) -> bool:
+        """Working ahead stops for more of the same study, and for any other job."""
+        others_wait = any(job.study != study for job in self._ledger.store.in_state(State.QUEUED))
+        return others_wait or self._intake.has_resumed(study)
 
     def _is_running(self, job: Job) -> bool:
         current = self._ledger.store.get(job.id)

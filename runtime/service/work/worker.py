@@ -17,6 +17,7 @@ from runtime.service.jobs import Findings, Job, Outcome, Remark, ServedModel, St
 from runtime.service.settings.config import Config
 from runtime.service.settings.sections import USUAL_DICOM_KINDS
 from runtime.service.spool import Spool, make_folder
+from runtime.service.work.head_start import take_early_result, work_ahead
 from runtime.service.work.survey import survey
 from runtime.writers import check_outputs
 from runtime.writers.kinds import KINDS
@@ -55,13 +56,21 @@ class Worker:
     def process(self, job: Job, cancel: threading.Event) -> Outcome:
         """Never raises."""
         try:
-            outcome = survey(job, self._config, self._models) if job.is_survey else self._segment(job, cancel)
+            outcome = self._work_on(job, cancel)
         except Exception as error:
             outcome = _outcome_of(error)
         # The spool's names mean nothing to a client.
         spooled = re.compile(re.escape(str(self._spool.studies)) + r"([\\/](series|upload|[0-9a-f]{16,}(\.dcm)?))+")
         for reason in outcome.findings.reasons:
             reason.message = spooled.sub(_name_of_spooled, reason.message)
+        return outcome
+
+    def _work_on(self, job: Job, cancel: threading.Event) -> Outcome:
+        if not job.is_survey:
+            return take_early_result(self._spool, job) or self._segment(job, cancel)
+        outcome = survey(job, self._config, self._models)
+        if job.state == State.RECEIVING:
+            work_ahead(self._spool, job.study, outcome.chosen, lambda likely: self._segment(likely, cancel))
         return outcome
 
     def _segment(self, job: Job, cancel: threading.Event) -> Outcome:
