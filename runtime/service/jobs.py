@@ -44,10 +44,12 @@ class Remark(BaseModel):
 class Findings(BaseModel):
     """What running a job showed."""
 
-    volumes_ml: dict[str, float] = Field({}, description="Each label's volume. Not a finding if there are reasons.")
-    reasons: list[Remark] = Field([], description="Why the job failed, was skipped, or had its mask withheld.")
+    volumes_ml: dict[str, float] = Field(
+        default={}, description="Each label's volume. Not a finding if there are reasons."
+    )
+    reasons: list[Remark] = Field(default=[], description="Why the job failed, was skipped, or had its mask withheld.")
     warnings: list[Remark] = []
-    outputs: list[str] = Field([], description="The kinds of output that can be fetched.")
+    outputs: list[str] = Field(default=[], description="The kinds of output that can be fetched.")
 
 
 class Job(BaseModel):

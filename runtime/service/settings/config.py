@@ -70,8 +70,8 @@ class Config(Section):
 
     dicom: Dicom = Dicom()
     http: Http = Http()
-    rules: tuple[Rule, ...] = Field((), alias="rule")
-    destinations: tuple[Destination, ...] = Field((), alias="destination")
+    rules: tuple[Rule, ...] = Field(default=(), alias="rule")
+    destinations: tuple[Destination, ...] = Field(default=(), alias="destination")
 
     @model_validator(mode="after")
     def _check_destinations(self) -> Self:

@@ -33,7 +33,7 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: _RETRY, 507: _RETRY}
 
 
 class Problem(Remark):
-    reasons: list[Remark] = Field([], description="For an implausible mask, each thing that is wrong with it.")
+    reasons: list[Remark] = Field(default=[], description="For an implausible mask, each thing that is wrong with it.")
 
 
 class JobView(Findings):
