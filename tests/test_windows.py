@@ -74,7 +74,7 @@ def command(*arguments, before="", **environment):
     )
 
 
-def test_the_demo_finds_the_brain_that_linux_does(tmp_path, capsys):
+def test_a_shipped_model_finds_the_brain_that_it_does_on_linux(tmp_path, capsys):
     assert main(["segment", str(SAMPLE), "--model", "brain", "-o", str(tmp_path / "brain.nii.gz"), "--json"]) == 0
     mask = read_scan(tmp_path / "brain.nii.gz")
     assert mask.voxels.sum() * mask.voxel_ml == pytest.approx(BRAIN_ML, rel=0.01)
