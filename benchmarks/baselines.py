@@ -9,6 +9,7 @@ import torch
 from scipy import ndimage
 
 from export.networks.unet import Block
+from runtime.backends.instructions import cap
 from runtime.support.cpu import cpu_features
 
 
@@ -26,9 +27,13 @@ def plain(network):
     return network
 
 
+def has_bf16():
+    return "avx512bf16" in cpu_features() and (not cap() or cap().endswith(("BF16", "FP16", "AMX")))
+
+
 def at_its_best(network, device, compiled=False):
     """Half precision and channels-last, as a function from and to FP32."""
-    half = torch.float16 if device == "cuda" else torch.bfloat16 if "avx512bf16" in cpu_features() else torch.float32
+    half = torch.float16 if device == "cuda" else torch.bfloat16 if has_bf16() else torch.float32
     network = plain(network).to(device, half)
     for parameter in network.parameters():
         if parameter.ndim > 3:
@@ -46,15 +51,29 @@ def remove_small_with_scipy(mask, min_voxels):
 
 @torch.inference_mode()
 def sliding_window(network, voxels, spec, device):
-    """From array to cleaned mask, over as many slabs as the paper's tiling takes."""
+    """From array to raw mask, over as many slabs as the paper's tiling takes."""
     from monai.inferers import sliding_window_inference
 
-    low, high, plan = spec.normalisation.low, spec.normalisation.high, spec.slabs
-    image = (torch.from_numpy(voxels).to(device).float().clamp(low, high) - low) / (high - low)
+    image, plan = _windowed(voxels, spec, device), spec.slabs
     window, overlap = (plan.depth, *voxels.shape[1:]), (1 - plan.keep / plan.depth, 0, 0)
     logits = sliding_window_inference(image[None, None], window, 1, network, overlap)
-    mask = (logits[0, 0].sigmoid() > spec.threshold).cpu().numpy()
-    return remove_small_with_scipy(mask, spec.clean_up.min_voxels) if spec.clean_up.min_voxels else mask
+    return (logits[0, 0].sigmoid() > spec.threshold).cpu().numpy()
+
+
+@torch.inference_mode()
+def slab_by_slab(network, voxels, spec, device):
+    """The same with no library and no blending. The scan and the mask stay on the device, and nothing waits for it."""
+    plan, mask = spec.slabs, torch.empty(voxels.shape, dtype=torch.bool, device=device)
+    image = torch.nn.functional.pad(_windowed(voxels, spec, device), (0, 0, 0, 0, plan.margin, plan.depth))
+    for start in range(0, len(mask), plan.keep):
+        kept, logits = mask[start : start + plan.keep], network(image[None, None, start : start + plan.depth])
+        torch.gt(logits[0, 0, plan.margin :][: len(kept)], spec.logit_threshold, out=kept)
+    return mask.cpu().numpy()
+
+
+def _windowed(voxels, spec, device):
+    low, high = spec.normalisation.low, spec.normalisation.high
+    return (torch.from_numpy(voxels).to(device).float().clamp(low, high) - low) / (high - low)
 
 
 @torch.inference_mode()

@@ -20,6 +20,7 @@ def pytest_addoption(parser):
         "--offline", action="store_true", help="download nothing; without a cached CT, use a synthetic one"
     )
     parser.addoption("--full", action="store_true", help="run the papers' jobs whole on a CPU too, which takes hours")
+    parser.addoption("--headline", action="store_true", help="run only the spine job, whole, on OpenVINO: 5 minutes")
     parser.addoption("--wide", action="store_true", help="also time every model, format, size, interface and setting")
     parser.addoption("--figures", type=Path, help="merge the closing table into this JSON file")
 
@@ -28,12 +29,19 @@ def pytest_configure(config):
     config.stash[FIGURES] = []
 
 
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("headline"):
+        items[:] = [item for item in items if item.name == "test_headline"]
+
+
 @pytest.fixture(scope="session")
 def source_ct(pytestconfig):
     if own := pytestconfig.getoption("scan"):
         scan, origin = read_scan(own), "your own CT"
     elif scan := scans.public_ct(download=not pytestconfig.getoption("offline")):
         origin = f"the real CT in {scans.CT_WHEEL}"
+    elif pytestconfig.getoption("headline"):
+        pytest.fail("the headline job needs a real CT: allow the download, or give a --scan")
     else:
         scan, origin = scans.synthetic_ct(), "a SYNTHETIC volume"
     pytestconfig.stash[SOURCE] = origin

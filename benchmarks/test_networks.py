@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks import baselines
+from benchmarks import baselines, paper
 from export.convert import to_model_file
 from export.int8 import calibrate
 from export.networks.eager import kept_logits
@@ -41,11 +41,12 @@ def case(request):
 def test_slabseg(timed, case, small_ct, int8):
     """With untrained weights, the INT8 row shows speed alone: whether a model's masks survive is decided at export."""
     if int8 and not has_exact_int8():
-        pytest.skip("this CPU has no VNNI")
+        pytest.skip("this CPU has no AVX2")
     crop = replace(small_ct, voxels=small_ct.voxels[:, 192:320, 192:320])
     backend = open_backend(
         replace(case.model, int8=calibrate(case.model, [crop], range(1)) if int8 else {}), "openvino"
     )
+    assert backend.precision == ("int8" if int8 else paper.expected_precision("openvino", "cpu"))
     contender = f"slabseg's graph, OpenVINO {backend.precision}"
     logits, row = timed(case.title, contender, lambda: run_on_all_lanes(backend, case.slab), rounds=2, warm_up=1)
     row["seconds"] /= case.slices * len(backend.lanes)
