@@ -27,6 +27,7 @@ SUPERSEDED = Caveat(
 )
 _CODES_BY_WORDS = {"was found": "absent", "is cut off": "cut_off", "random weights": "random_weights"}
 _NEVER_A_DIGEST = "changed"
+_NTFS_TICK_NS = 100  # A folder that was copied there has its dates rounded.
 
 
 def convert_journal(journal: Journal, found_now: set[tuple[str, str]]) -> None:
@@ -80,10 +81,15 @@ def _record(folder: Path, stem: str, old_fingerprint: str, outputs: str, outcome
     for name, state in json.loads(outputs).items():
         kind = name.replace("-", "_")
         path = folder / record.file_name(kind)
-        digest = _state(path, "st_size", "st_mtime_ns") == state and content(path)
+        digest = state and _has_size_and_date(path, *state) and content(path)
         record.written[kind], record.revisions[kind] = [digest or _NEVER_A_DIGEST], record.revision
     record.mask_sha256 = record.written["mask"][0]
     return record
+
+
+def _has_size_and_date(path: Path, size: int, modified_ns: int) -> bool:
+    now = _state(path, "st_size", "st_mtime_ns")
+    return now is not None and now[0] == size and abs(now[1] - modified_ns) < _NTFS_TICK_NS
 
 
 def _caveat(warning: str) -> Caveat:
