@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from runtime import Scan, read_scan
 from runtime.cli import main
 from runtime.readers import list_volumes
 from runtime.readers.dicom.instances import Instance
+from tests.archives import save_threshold_model
 from tests.dicom_series import assert_same_scan, noise_scan, save_series, series_of
 from tests.processes import ROOT
 from tests.test_read_volumes import SCAN, save_nifti
@@ -79,6 +81,15 @@ def test_the_commands_json_and_its_refusal(export, capsys):
     assert all(f"`{field}`" in (ROOT / "docs/inputs.md").read_text(encoding="utf-8") for field in liver)
     assert main(["series", str(export / "absent")]) == 3
     assert "does not exist" in capsys.readouterr().err
+
+
+def test_a_listed_key_is_segmented_as_the_manual_shows(export, tmp_path_factory, capsys):
+    folder = tmp_path_factory.mktemp("out")
+    archive, model = shutil.make_archive(folder / "export", "zip", export), save_threshold_model(folder / "a.slabseg")
+    assert main(["series", archive]) == 0
+    key = capsys.readouterr().out.splitlines()[1].split()[0]
+    assert main(["segment", archive, "--series", key, "--model", str(model), "-o", str(folder / "mask.nii.gz")]) == 0
+    assert np.array_equal(read_scan(folder / "mask.nii.gz").affine.round(4), AXIAL.affine)
 
 
 def test_every_code_is_documented():

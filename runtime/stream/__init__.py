@@ -4,8 +4,6 @@ import math
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,12 +21,10 @@ from runtime.pipeline.suitability import check_suitable
 from runtime.pipeline.view import ModelView
 from runtime.result import Result
 from runtime.scan import MAX_VOXELS, Scan
-from runtime.scan.headers import DicomFrame, DicomHeader
 from runtime.segmentation import Origin
 from runtime.stream.placing import Series
+from runtime.stream.sources import Sources
 from runtime.support.memory import zeros
-
-_PIXEL_GROUP = 0x7FE00000
 
 
 class SliceMask(NamedTuple):
@@ -65,9 +61,7 @@ class Stream:
         self._pixels: dict[int, np.ndarray] = {}
         self._pending: dict[int, int] = {}  # Each waiting slice's place in the order of arrival.
         self._masks: dict[int, np.ndarray] = {}
-        self._frames: dict[int, DicomFrame] = {}
-        self._files: list[Path] = []
-        self._warnings: dict[str, None] = {}
+        self._sources = Sources()
         self._unproven: ScanError | None = None  # Why the slices so far, all of them empty, do not suit the model.
         self._timings, self._shell = Timings(), Shell()
         self._result: Result | None = None
@@ -91,11 +85,7 @@ class Stream:
             self._series, self._unproven = series, unproven
             self._pixels[index] = scan.voxels[0].copy()
             self._pending[index] = number = len(self._pending) + len(self._masks)
-            if isinstance(scan.header, DicomHeader):
-                frame = scan.header.frames[0]
-                self._frames[index] = replace(frame, instance=frame.instance[:_PIXEL_GROUP])
-            self._files.extend(scan.files)
-            self._warnings |= dict.fromkeys(scan.warnings)
+            self._sources.add(index, scan)
             if number < 2:
                 self._stride = self._spec.slabs.stride(float(np.linalg.norm(series.step)))
             return self._segment_ready(series)
@@ -129,7 +119,8 @@ class Stream:
         try:
             check_suitable(piece, self._spec)
         except ScanError as error:
-            if isinstance(error, ModalityError) or len(np.unique(piece.voxels[np.isfinite(piece.voxels)])) > 1:
+            states_another_modality = isinstance(error, ModalityError) and piece.modality not in (None, "OT")
+            if states_another_modality or len(np.unique(piece.voxels[np.isfinite(piece.voxels)])) > 1:
                 raise
             return error
         return None
@@ -182,19 +173,8 @@ class Stream:
         mask = zeros((len(series.indices), *series.plane_shape), np.uint8)
         for plane, index in zip(mask, series.indices, strict=True):
             plane[...] = self._masks.pop(index)
-        header = DicomHeader(tuple(self._frames[i] for i in series.indices), False) if self._frames else None
-        scan = Scan(
-            zeros(mask.shape, np.uint8),
-            series.affine,
-            modality=series.modality,
-            units=series.units,
-            header=header,
-            files=tuple(self._files),
-            warnings=(*self._warnings, *series.warnings),
-            blank=True,
-        )
         finished = finish(
-            scan,
+            self._sources.blank_scan(series),
             mask,
             origin=Origin(self._spec, self._sha256, self._backend.precision),
             backend=self._backend,

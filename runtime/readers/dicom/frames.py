@@ -30,6 +30,7 @@ PHASE_TAGS = {
 }
 _MEASURED_PHASES = ("EffectiveEchoTime", "DiffusionBValue")
 _NO_SCAN_MODALITIES = ("DOC", "KO", "PR", "REG", "RTDOSE", "RTPLAN", "RTSTRUCT", "SEG", "SR")
+_MOST_DIMENSIONS = 16
 _DIRECTION_TOLERANCE = 0.02
 # "US" is DICOM's "unspecified", which converters also write on ordinary CT.
 _NO_UNITS = ("", "US", "UNSPECIFIED", "NORMALIZED")
@@ -77,7 +78,7 @@ class Frame:
     def dimensions(self) -> list[str]:
         """An enhanced frame's index along each dimension of its instance: place, echo, time and so on."""
         content = _holder(self.instance.tags, self.groups, "FrameContentSequence")
-        return text(content, "DimensionIndexValues").split("\\")
+        return text(content, "DimensionIndexValues").split("\\")[:_MOST_DIMENSIONS]
 
 
 def frames_of(instance: Instance) -> list[Frame]:

@@ -55,7 +55,7 @@ def _background(frame: Frame) -> float:
 def _padding_range(tags: Dataset) -> tuple[float, float] | None:
     for prefix in _PADDING_TAGS:
         if value := numbers(tags, f"{prefix}Value"):
-            ends = (*value, *numbers(tags, f"{prefix}RangeLimit"))
+            ends = (*value[:1], *numbers(tags, f"{prefix}RangeLimit")[:1])
             if prefix == "PixelPadding":
                 ends = tuple(_as_pixel(int(end), tags) for end in ends)
             return min(ends), max(ends)
