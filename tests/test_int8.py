@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
@@ -11,10 +9,10 @@ from runtime.model.file import Model, with_int8
 from tests.models import DENSE, SENSOR, model_bytes, tiny_model
 from tests.phantoms import phantom
 
-needs_vnni = pytest.mark.skipif(not openvino.has_exact_int8(), reason="needs a CPU with VNNI")
+needs_avx2 = pytest.mark.skipif(not openvino.has_exact_int8(), reason="needs a CPU with AVX2")
 
 
-@needs_vnni
+@needs_avx2
 @pytest.mark.parametrize("config", [DENSE, SENSOR])
 def test_calibrated_ranges_give_nearly_the_same_probabilities(config):
     ranges = int8.calibrate(tiny_model(config), [phantom()])
@@ -28,13 +26,7 @@ def test_calibrated_ranges_give_nearly_the_same_probabilities(config):
     np.testing.assert_allclose(small.probabilities, exact.probabilities, atol=0.03)
 
 
-def test_a_cpu_without_vnni_ignores_the_ranges(monkeypatch):
-    monkeypatch.setattr(openvino, "get_host_cpu_features", lambda: {"avx2": True})
-    model = replace(tiny_model(), int8=int8.calibrate(tiny_model(), [phantom()]))
-    assert Segmenter(model, backend="openvino").segment(phantom()).precision != "int8"
-
-
-@needs_vnni
+@needs_avx2
 @pytest.mark.parametrize(("range_factor", "speed_up", "kept"), [(1, 0, True), (0.05, 0, False), (1, 1e9, False)])
 def test_it_is_kept_only_where_masks_survive_and_it_is_faster(shared, monkeypatch, range_factor, speed_up, kept):
     calibrate = int8.calibrate
