@@ -82,7 +82,9 @@ class Story:
 
         def die_if_due():
             if next(moments) == fatal:
-                shutil.copytree(self.out, self.frozen, ignore=shutil.ignore_patterns("drafts"))
+                shutil.copytree(
+                    self.out, self.frozen, ignore=shutil.ignore_patterns("drafts"), copy_function=shutil.copyfile
+                )
                 raise Killed
 
         with pytest.MonkeyPatch.context() as patch, suppress(Killed):
