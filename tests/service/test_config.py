@@ -64,6 +64,7 @@ def test_paths_count_from_the_file_as_notepad_saves_it(load, tmp_path):
         ("[[destination]]", "give either"),
         ('[destination]\ndicom = "A@127.0.0.1:1"', "double brackets"),
         ('[[rule]]\nmodel = "liver"\ndescription = "venous"', "rule 1.description is not a setting"),
+        ('spool = ""', "spool: it needs a name"),
         ("settle_seconds = nan", "settle_seconds"),
         ("settle_seconds = ", "is not TOML.*line 1|is not TOML.*end of document"),
     ],

@@ -6,8 +6,10 @@ import shutil
 import socket
 import ssl
 import struct
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -219,6 +221,16 @@ def test_only_listed_callers_get_in(start):
     assert echoes(port, title="CT1")
     for options in ({"title": "CT2"}, {"title": "CT3"}, {"title": "CT1", "called": "OTHER"}):
         assert associate(port, **options).is_rejected
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="its loopback has one address")
+def test_idle_connections_of_an_unlisted_host_keep_no_caller_out(start):
+    core, port = start({"callers": ["SCANNER@127.0.0.1"], "max_associations": 1})
+    with ExitStack() as opened:
+        for _ in range(40):
+            opened.enter_context(socket.create_connection((LOOPBACK, port), source_address=("127.0.0.2", 0)))
+        assert echoes(port)
+        assert ended(core, "too_many") == 8
 
 
 def test_associations_are_bounded(start):

@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 import textwrap
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ import numpy as np
 import pytest
 
 from runtime import Scan, read_scan
+from runtime.model.file import Model
 from runtime.service.settings.config import load_config
 from tests.dicom_series import noise_scan, save_series, series_of
 from tests.processes import ROOT, need, run
@@ -38,6 +40,21 @@ def test_the_manuals_configurations_are_valid(tmp_path):
     for text in blocks("toml"):
         (tmp_path / "slabseg.toml").write_text(text)
         load_config(tmp_path / "slabseg.toml", {})
+
+
+def test_with_no_configuration_it_serves_the_shipped_models_on_loopback(request, tmp_path):
+    if not is_inside(request):
+        return
+    service = Service(tmp_path, environment={"HOME": tmp_path, "XDG_DATA_HOME": None})
+    service.command = sys.executable, "-m", "runtime", "serve"
+    with service:
+        assert (service.said["DICOM"], service.url) == ("SLABSEG@127.0.0.1:11112", "http://127.0.0.1:8104")
+        assert (tmp_path / ".local/share/slabseg/spool/token").read_text().strip() == service.token
+        listening = run("ss", "--listening", "--tcp", "--udp", "--numeric", "--no-header").stdout.splitlines()
+        assert {line.split()[4] for line in listening} == {"127.0.0.1:11112", "127.0.0.1:8104"}
+        assert [model["name"] for model in service.http.get("/v1/models").json()] == Model.shipped()
+        assert not any(send(service.port, series_of(SCAN, Modality="PT")))
+        assert [job["state"] for job in service.jobs()] == ["receiving"]
 
 
 def test_the_walk_through_finds_a_liver(request, shared, tmp_path):

@@ -96,6 +96,7 @@ def test_an_operators_day(page, model, scan_file, tmp_path):
         page.browser.execute_script(DROP, base64.b64encode(scan_file().read_bytes()).decode())
         page.wait_for("#details", f"bright: {(SCAN.voxels > 50).sum() * SCAN.voxel_ml:.1f} ml")
         eventually(lambda: page.ask("#details img", "naturalWidth"))
+        page.browser.save_screenshot(tmp_path / "page.png")
         page.press("↓ mask")
         eventually((mask := tmp_path / "downloads/mask.nii.gz").exists)
         assert (read_scan(mask).voxels == (SCAN.voxels > 50)).all()

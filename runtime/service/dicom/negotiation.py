@@ -46,7 +46,9 @@ def rejection(request: A_ASSOCIATE, host: str, settings: Dicom) -> Rejection | N
     """With no list of callers the node is on loopback, where any program may call."""
     if not settings.callers:
         return None
-    if not any(caller.matches(request.calling_ae_title.strip(), host) for caller in settings.callers):
+    if not any(
+        caller.title == request.calling_ae_title.strip() and caller.may_be_at(host) for caller in settings.callers
+    ):
         return UNKNOWN_CALLER
     return WRONG_TITLE if request.called_ae_title.strip() != settings.ae_title else None
 

@@ -27,6 +27,8 @@ class Node:
         self._tls = settings.tls_context()
         self._associations = threading.Semaphore(settings.max_associations)
         self._connections = threading.Semaphore(settings.max_associations + _SPARE_CONNECTIONS)
+        # Hosts that are not listed cannot use up the connections of those that are.
+        self._strangers = threading.Semaphore(_SPARE_CONNECTIONS)
         self._listener = settings.listen.listen()
         self._listener.settimeout(0.2)
         self.address = Address(settings.listen.host, self._listener.getsockname()[1])
@@ -39,15 +41,18 @@ class Node:
             connection, (host, *_) = self._listener.accept()
         except (TimeoutError, ConnectionError):
             return
-        if self._connections.acquire(blocking=False):
-            threading.Thread(target=self._attend, args=(connection, host), daemon=True).start()
+        callers = self._settings.callers
+        is_stranger = callers and not any(caller.may_be_at(host) for caller in callers)
+        places = self._strangers if is_stranger else self._connections
+        if places.acquire(blocking=False):
+            threading.Thread(target=self._attend, args=(connection, host, places), daemon=True).start()
         else:
             connection.close()
             self._metrics.associations.labels(TOO_MANY.name).inc()
 
-    def _attend(self, connection: socket.socket, host: str) -> None:
+    def _attend(self, connection: socket.socket, host: str, places: threading.Semaphore) -> None:
         with ExitStack() as undo:
-            undo.callback(self._connections.release)
+            undo.callback(places.release)
             undo.enter_context(connection)
             try:
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -142,18 +142,18 @@ function showDetails(job) {
   const parts = [
     element("h2", {}, nameOf(job)),
     element("p", {}, stateOf(job), ` ${MEANINGS[job.state]}`),
-    job.outputs.includes("preview") && previewOf(path),
-    listOf("Reasons", job.reasons.map(({ message }) => message)),
-    listOf(job.reasons.length ? "Volumes, which are no finding" : "Volumes", volumesOf(job)),
-    listOf("Warnings", job.warnings.map(({ message }) => message)),
-    listOf("Delivery", deliveries),
-    element("div", { className: "buttons" }, ...job.outputs.map((kind) => button(`↓ ${kind}`, () => save(path, kind)))),
     element(
       "div",
       { className: "buttons" },
       job.can_retry && button(job.state === "done" ? "Send again" : "Retry", post("retry")),
       job.can_cancel && button("Cancel", post("cancel")),
     ),
+    listOf("Reasons", job.reasons.map(({ message }) => message)),
+    job.outputs.includes("preview") && previewOf(path),
+    listOf(job.reasons.length ? "Volumes, which are no finding" : "Volumes", volumesOf(job)),
+    listOf("Warnings", job.warnings.map(({ message }) => message)),
+    listOf("Delivery", deliveries),
+    element("div", { className: "buttons" }, ...job.outputs.map((kind) => button(`↓ ${kind}`, () => save(path, kind)))),
     element("p", { className: "hint" }, `Job ${job.id}`, job.replaces && `, which replaces job ${job.replaces}`),
   ];
   $("#details").replaceChildren(...parts.filter(Boolean));
@@ -161,7 +161,8 @@ function showDetails(job) {
 
 // An <img> cannot send the token, so the picture is fetched for it.
 function previewOf(path) {
-  const image = element("img", { alt: "Three planes through the mask" });
+  const image = element("img", { alt: "Slices through the mask", title: "Click to enlarge" });
+  image.onclick = () => (document.fullscreenElement ? document.exitFullscreen() : image.requestFullscreen());
   call(`${path}/outputs/preview`)
     .then((reply) => reply.blob())
     .then((blob) => image.isConnected && (image.src = shown.previewUrl = URL.createObjectURL(blob)))

@@ -82,5 +82,5 @@ class Caller:
         except ValueError:
             raise ValueError(f"a caller is AET@IP, such as PACS@10.0.0.5 or PACS@10.0.0.0/24, not {text!r}") from None
 
-    def matches(self, title: str, host: str) -> bool:
-        return title == self.title and ipaddress.ip_address(host) in self.network
+    def may_be_at(self, host: str) -> bool:
+        return ipaddress.ip_address(host) in self.network

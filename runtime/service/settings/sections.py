@@ -12,6 +12,8 @@ from runtime.service.settings.tls import tls_context
 
 
 def _beside_the_file(path: Path, info: ValidationInfo) -> Path:
+    if path == Path():
+        raise ValueError("it needs a name")
     return (info.context or Path.cwd()) / path.expanduser()
 
 

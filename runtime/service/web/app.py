@@ -27,12 +27,13 @@ _PAGE_FILES = {
 
 
 def build_app(core: Core, token: str) -> ASGIApp:
-    # FastAPI's own documentation pages load scripts from the internet.
+    # FastAPI's own documentation pages load scripts from the internet, and its telemetry would record requests.
     app = FastAPI(
         title=software.NAME,
         version=software.VERSION,
         docs_url=None,
         redoc_url=None,
+        telemetry={"auto_configure": False, "tracing": False, "metrics": False, "logs": False},
         redirect_slashes=False,
         generate_unique_id_function=lambda route: route.name,
     )

@@ -33,7 +33,7 @@ class Uploads:
         try:
             await run_in_threadpool(self._intake.check_queue)
             size = await self._receive(request, draft)
-            job.about = f"An upload of {size / MB:.1f} MB"
+            job.about = f"An upload of {size:,} bytes"
             await run_in_threadpool(self._intake.add_upload, job, draft)
         finally:
             self._under_way -= 1
