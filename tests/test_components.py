@@ -42,7 +42,7 @@ def test_the_tables_grow_for_a_mask_of_specks():
 
 @given(seeds, shapes, st.sampled_from(ORIENTATIONS))
 def test_the_pipeline_cleans_as_clean_up_does_in_every_storage_order(seed, shape, orientation):
-    expected, rule = speckled(seed, shape, 0.1), CleanUp(min_voxels=3)
+    expected, rule = speckled(seed, shape, 0.05), CleanUp(min_voxels=3)
     result = threshold_result(restored_scan(Scan(expected * 100, np.eye(4)), *orientation), clean_up=rule)
     (organ,) = clean_up(expected, replace(THRESHOLD_SPEC, clean_up=rule), 1)
     np.testing.assert_array_equal(result.mask, restore(expected, *orientation))

@@ -45,6 +45,8 @@ def clean_up(
         for value, name in zip(spec.values, spec.labels, strict=True)
         if labels is None or name in labels
     ]
+    for value in np.flatnonzero(components.specks).tolist():
+        removed[value] = dict.fromkeys(("removed_voxels", "removed_components"), int(components.specks[value]))
     unmeasured = [replace(organ, **removed.get(organ.value, {})) for organ in unmeasured]
     components.erase(~keep | ~np.isin(found.label, [organ.value for organ in unmeasured]))
     return tuple(_measured(organ, found, faces, keep=keep, first_slice=slices.start) for organ in unmeasured)

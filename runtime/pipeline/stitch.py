@@ -42,7 +42,9 @@ class Stitcher:
         self._final_slices = 0
         self.occupied: set[int] = set()  # The model's slices in which a logit passed the threshold.
         self.shell = shell or Shell()
-        self.components = ComponentFinder(self._mask, backwards=grid.z.stored == 0 and grid.z.flipped)
+        self.components = ComponentFinder(
+            self._mask, backwards=grid.z.stored == 0 and grid.z.flipped, drop_specks=spec.clean_up.min_voxels > 1
+        )
 
     @property
     def wanted(self) -> range:

@@ -1,5 +1,6 @@
 """26-connected components of a label mask, found over runs of voxels, slice by slice as the mask is made."""
 
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,10 +28,15 @@ class Components(NamedTuple):
 
 
 class ComponentFinder:
-    """For a C-contiguous uint8 `mask` whose slices become final in order, or `backwards`."""
+    """For a C-contiguous uint8 `mask` whose slices become final in order, or `backwards`.
 
-    def __init__(self, mask: np.ndarray, backwards: bool = False) -> None:
-        self._mask, self._backwards = mask, backwards
+    With `drop_specks`, lone voxels off the mask's faces are erased at once, and only counted by label in `specks`.
+    A noisy mask has millions.
+    """
+
+    def __init__(self, mask: np.ndarray, backwards: bool = False, *, drop_specks: bool = False) -> None:
+        self._mask, self._backwards, self._drop_specks = mask, backwards, drop_specks
+        self.specks = np.zeros(256, np.int64)
         depth, height, width = mask.shape
         self._row_starts = np.zeros(depth * height + 1, np.int64)
         self._runs = np.empty((4 * depth * height + width, 3), np.int32)
@@ -39,12 +45,13 @@ class ComponentFinder:
 
     def advance(self, slices: int) -> None:
         """Take in the mask up to this many slices."""
+        slices -= self._drop_specks and slices < len(self._mask)  # To be lone, a voxel must know the next slice.
         rows, width = slices * self._mask.shape[1], self._mask.shape[2]
         while self._counts[ROWS] < rows:
             self._runs = _with_room(self._runs, self._counts[RUNS] + width)
             self._pieces = _with_room(self._pieces, self._counts[PIECES] + width)
-            tables = self._row_starts, self._runs, self._pieces, self._edges, self._counts
-            _link_rows(self._mask, self._backwards, rows, *tables)
+            tables = self._row_starts, self._runs, self._pieces, self._edges, self._counts, self.specks
+            _link_rows(self._mask, self._backwards, self._drop_specks, rows, tables)
 
     def finish(self) -> Components:
         self.advance(len(self._mask))
@@ -84,6 +91,22 @@ def _changes(_: Any, address: Any) -> Any:
 
 
 @intrinsic
+def _around(_: Any, address: Any, row: Any, plane: Any) -> Any:
+    """The 24 bytes beside this one in the neighbouring rows and slices, or-ed three at a time."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        (centre, row_bytes, plane_bytes), three = arguments, ir.IntType(24)
+        seen, number = three(0), centre.type
+        for dz, dy in filter(any, product((-1, 0, 1), repeat=2)):
+            shift = builder.add(builder.mul(plane_bytes, number(dz)), builder.mul(row_bytes, number(dy)))
+            start = builder.sub(builder.add(centre, shift), number(1))
+            seen = builder.or_(seen, builder.load(builder.inttoptr(start, three.as_pointer()), align=1))
+        return builder.zext(seen, number)
+
+    return types.intp(types.intp, types.intp, types.intp), generate
+
+
+@intrinsic
 def _lowest_bit(_: Any, bits: Any) -> Any:
     return types.int64(types.int64), lambda _, builder, __, arguments: builder.cttz(arguments[0], ir.IntType(1)(1))
 
@@ -92,14 +115,12 @@ def _lowest_bit(_: Any, bits: Any) -> Any:
 def _link_rows(
     mask: np.ndarray,
     backwards: bool,
+    drop_specks: bool,
     until: int,
-    row_starts: np.ndarray,
-    runs: np.ndarray,
-    pieces: np.ndarray,
-    edges: np.ndarray,
-    counts: np.ndarray,
+    tables: tuple[np.ndarray, ...],
 ) -> None:
-    """Go on to row `until`, or stop where a table might overflow."""
+    """Go on to row `until`, or stop where a table might overflow. Calls that pass arrays would double its time."""
+    row_starts, runs, pieces, edges, counts, specks = tables
     depth, height, width = mask.shape
     row, run_count, piece_count = counts[ROWS], counts[RUNS], counts[PIECES]
     while row < until and run_count + width <= len(runs) and piece_count + width <= len(pieces):
@@ -122,9 +143,16 @@ def _link_rows(
         edges[edge_count] = width
 
         first_run = run_count
+        may_drop = drop_specks and 0 < z < depth - 1 and 0 < y < height - 1
         for edge in range(edge_count):
-            if mask[z, y, edges[edge]]:
-                runs[run_count, START], runs[run_count, STOP], runs[run_count, PIECE] = edges[edge], edges[edge + 1], -1
+            at, stop = edges[edge], edges[edge + 1]
+            if mask[z, y, at] == 0:
+                continue
+            if may_drop and stop == at + 1 and 0 < at < width - 1 and _around(address + at, width, height * width) == 0:
+                specks[mask[z, y, at]] += 1
+                mask[z, y, at] = 0
+            else:
+                runs[run_count, START], runs[run_count, STOP], runs[run_count, PIECE] = at, stop, -1
                 run_count += 1
         row += 1
         row_starts[row] = run_count
