@@ -30,7 +30,7 @@ class Converted:
     """A `graph` from float32 [1, channels, *patch] to [1, outputs, *patch], under any names, at opset 17.
 
     `source` computes the same with the network that the graph was made from. Where the part has `features`, the `head`
-    is [classes, features + 1]: each class's weights, and then its bias.
+    is [classes, features + 1]: each class's weights, and then its bias. `source` may then return the classes instead.
     """
 
     graph: onnx.ModelProto
@@ -63,7 +63,12 @@ def assemble(imported: Imported) -> tuple[bytes, float]:
         probe = tiled(tile, (len(spec.inputs), *part.window.size))[None]
         graph = _finished(network.graph, part, probe.shape[1:])
         expected = np.moveaxis(network.source(probe)[0], 0, 3)
-        errors.append(_error_of(graph, probe, expected))
+        found = _output_of(graph, probe)
+        if network.head is not None and expected.shape != found.shape:
+            errors.append(relative_error(found @ network.head[:, :-1].T + network.head[:, -1], expected))
+            expected = found
+        else:
+            errors.append(relative_error(found, expected))
         if not errors[-1] <= TOLERANCE:
             raise ModelError(f"the graph differs from its source network by {errors[-1]:.2g} of its outputs' range")
         arrays = {"probe": tile, "reference": sampled(expected), "head": network.head}
@@ -103,11 +108,11 @@ def _finished(model: onnx.ModelProto, part: Part, input_shape: tuple[int, ...]) 
     return serialised
 
 
-def _error_of(graph: bytes, probe: np.ndarray, expected: np.ndarray) -> float:
+def _output_of(graph: bytes, probe: np.ndarray) -> np.ndarray:
     with blamed_on("openvino"):
         core = import_openvino().Core()
         compiled = core.compile_model(core.read_model(graph), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
-        return relative_error(compiled(probe, share_outputs=True)[0][0], expected)
+        return compiled(probe)[0][0]
 
 
 def _card(imported: Imported, error: float) -> str:

@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 from export.importers import totalsegmentator
 from export.importers.assemble import Imported, assemble
+from export.importers.monai import bundle as monai
 from export.importers.nnunet import results as nnunet
+from export.importers.onnx import described as onnx
 from runtime.errors import ModelError
 from runtime.pipeline.patches.orientation import orientation_of
 from runtime.readers import read_scan
@@ -35,6 +37,18 @@ IMPORTERS = (
         options=("task", "fast"),
     ),
     Importer(
+        takes="an .onnx file, with --describe",
+        recognises=onnx.recognises,
+        convert=onnx.convert,
+        options=("describe",),
+    ),
+    Importer(
+        takes="a MONAI bundle's folder or zip",
+        recognises=monai.recognises,
+        convert=monai.convert,
+        options=("trust_bundle", "checkpoint", "orientation", "training_scan"),
+    ),
+    Importer(
         takes="an nnU-Net v2 results folder or zip",
         recognises=nnunet.recognises,
         convert=nnunet.convert,
@@ -50,17 +64,20 @@ def main(argv: Sequence[str] | None = None, prog: str = "slabseg import") -> int
     add("-o", "--output", type=Path, required=True, metavar="MODEL.slabseg")
     add("--name", help="the model's name in outputs (default: its source's)")
     add("--licence", metavar="TEXT", help="the weights' licence, for the model's card")
+    add("--checkpoint", metavar="NAME", help="another file of weights: in each nnU-Net fold, or a bundle's models")
     stored = parser.add_mutually_exclusive_group().add_argument
     stored("--orientation", type=str.upper, metavar="RAS", help="the sides to which the training files' axes run")
     stored("--training-scan", type=Path, metavar="FILE", help="find that orientation from one of those files")
     add = parser.add_argument_group("nnU-Net").add_argument
     add("--configuration", metavar="NAME", help="such as 3d_fullres, where the source holds several")
     add("--folds", nargs="+", metavar="N", help="numbers, or all (default: every numbered fold)")
-    add("--checkpoint", metavar="NAME", help="the file in each fold (default: checkpoint_final.pth)")
     add("--no-mirroring", action="store_true", help="up to 8 times as fast, as nnU-Net's --disable_tta")
     add = parser.add_argument_group("TotalSegmentator").add_argument
     add("--task", choices=totalsegmentator.TASKS)
     add("--fast", action="store_true", help="the task's 3 mm model")
+    add = parser.add_argument_group("MONAI and ONNX").add_argument
+    add("--trust-bundle", action="store_true", help="let the Python in a bundle's config and scripts run")
+    add("--describe", type=Path, metavar="FILE.toml", help="an ONNX network's labels, and how scans are prepared")
     return run_command(parser, _import, argv)
 
 

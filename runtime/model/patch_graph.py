@@ -40,7 +40,7 @@ def checked(serialised: bytes, ends: dict[str, Shape]) -> onnx.ModelProto:
     check_plain(model)
     del model.graph.value_info[:]
     stated = [*model.graph.input, *model.graph.output]
-    if [(value.name, _shape(value)) for value in stated] != [(name, (1, *shape)) for name, shape in ends.items()]:
+    if [(value.name, shape_of(value)) for value in stated] != [(name, (1, *shape)) for name, shape in ends.items()]:
         raise ValueError("its graph's input or output is not what its manifest states")
     if any(value.type.tensor_type.elem_type != _SINGLE for value in stated):
         raise ValueError("its graph does not take and return float32")
@@ -59,11 +59,11 @@ def tensor_shapes(model: onnx.ModelProto) -> dict[str, Shape]:
     outline = helper.make_graph(graph.node, "outline", inputs, graph.output, small)
     light = helper.make_model(outline, opset_imports=model.opset_import, ir_version=model.ir_version)
     inferred = onnx.shape_inference.infer_shapes(light, check_type=True, strict_mode=True).graph
-    known = {value.name: _shape(value) for value in (*inferred.value_info, *inferred.output)}
+    known = {value.name: shape_of(value) for value in (*inferred.value_info, *inferred.output)}
     return {name: known.get(name, (0,)) for node in graph.node for name in node.output if name}
 
 
-def _shape(value: onnx.ValueInfoProto) -> Shape:
+def shape_of(value: onnx.ValueInfoProto) -> Shape:
     tensor = value.type.tensor_type
     return tuple(dimension.dim_value for dimension in tensor.shape.dim) if tensor.HasField("shape") else (0,)
 

@@ -11,6 +11,7 @@ OPPOSITES = ("LR", "PA", "SI")
 MAX_NETWORKS = 64
 MAX_STEPS = 16
 MAX_PATCH_VOXELS = 2**27
+MONAI_LEAST_WEIGHT = 1e-3
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,8 @@ class Painter:
         return winners
 
     def _activated(self, logits: np.ndarray) -> np.ndarray:
+        if self._part.activated:
+            return logits
         if self._part.activation == "sigmoid":
             return 0.5 + 0.5 * np.tanh(logits / 2)
         powers = np.exp(logits - logits.max(axis=3, keepdims=True))

@@ -11,6 +11,7 @@ import numpy as np
 from runtime.backends.ensemble import Ensemble
 from runtime.model.patches import Patches
 from runtime.model.spec import ModelSpec
+from runtime.pipeline.largest import keep_largest_of
 from runtime.pipeline.patches.blender import Blender
 from runtime.pipeline.patches.feed import patch_jobs
 from runtime.pipeline.patches.orientation import model_axes, oriented
@@ -88,6 +89,9 @@ def run_patches(
             run_jobs(jobs, timings=timings, cancel=cancel, report=report)
     if patches.steps:
         with timings.stage("stitch"):
+            # The largest piece of a part of the scan need not be the largest of all.
+            if patches.largest_of and len(slices) == len(result.labels):
+                keep_largest_of(canvas.labels, patches.largest_of)
             target = turned.lying_like(shared)
             _copy_nearest(canvas.labels, shared.routes, target.labels)
             for value, volume in canvas.probabilities.items():

@@ -1,0 +1,1 @@
+"""MONAI bundles, as their inference config would run them."""

@@ -1,0 +1,1 @@
+"""Any ONNX network, with a description of how to run it."""
