@@ -221,9 +221,10 @@ def totalsegmentator_folder(weights, task, fast, number, plans, data_set, checkp
     return write_results(weights, named, data_set, [checkpoint], trainer=trainer)
 
 
-# Its worker processes would each import PyTorch again, for each part.
+# Its workers would each import PyTorch again for each part, and such small networks gain nothing from threads.
 _TOTALSEGMENTATOR = """
-import json, sys
+import json, multiprocessing, sys
+multiprocessing.cpu_count = lambda: 1
 from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
 from totalsegmentator.python_api import totalsegmentator
 nnUNetPredictor.predict_from_files = lambda self, *places, **_: self.predict_from_files_sequential(*places)
