@@ -24,11 +24,11 @@ def expected_precision(model, limited_to_avx2=False):
     return "bf16" if "avx512bf16" in cpu_features() and not limited_to_avx2 else "fp32"
 
 
-def time_process(timed, job, contender, command, rounds=3, warm_up=1, **environment):
+def time_process(timed, job, contender, command, rounds=3, warm_up=1, timeout=900, **environment):
     """Returns what the command printed last."""
 
     def launch():
-        done = run(sys.executable, "-S", "-c", _LAUNCHER, *command, timeout=900, **environment)
+        done = run(sys.executable, "-S", "-c", _LAUNCHER, *command, timeout=timeout, **environment)
         assert done.returncode == 0, done.stderr
         return done.stdout.splitlines()
 

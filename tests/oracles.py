@@ -90,7 +90,7 @@ def plans_for(patch=(16, 24, 24), *, network=PLAIN, features=(8, 16, 16), scheme
         options = {"is_seg": kind == "seg", "order": order, "order_z": 0, "force_separate_z": None}
         configuration[f"resampling_fn_{kind}"] = "resample_data_or_seg_to_shape"
         configuration[f"resampling_fn_{kind}_kwargs"] = options
-    measured = {"mean": 60.0, "std": 150.0, "percentile_00_5": -300.0, "percentile_99_5": 290.0, "min": -320.0}
+    measured = {"mean": 60.0, "std": 150.0, "percentile_00_5": -600.0, "percentile_99_5": 290.0, "min": -700.0}
     return {
         "dataset_name": "Dataset001_Trunk",
         "plans_name": "nnUNetPlans",
@@ -226,6 +226,7 @@ _TOTALSEGMENTATOR = """
 import json, multiprocessing, sys
 multiprocessing.cpu_count = lambda: 1
 from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
+import totalsegmentator.nnunet
 from totalsegmentator.python_api import totalsegmentator
 nnUNetPredictor.predict_from_files = lambda self, *places, **_: self.predict_from_files_sequential(*places)
 for job in json.loads(sys.argv[1]):

@@ -85,7 +85,7 @@ def test_readers_and_transposed_axes(tmp_path, folds, reader):
 
 
 def as_bytes(voxels):
-    return np.where(voxels > -900, (voxels + 330) / 2.6, 0).clip(0, 255).astype(np.uint8)
+    return np.where(voxels > -900, (voxels + 600) / 3.6, 0).clip(0, 255).astype(np.uint8)
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def as_bytes(voxels):
     [
         ("ZScore", False, as_bytes),
         ("ZScore", True, as_bytes),
-        ("No", False, lambda voxels: ((voxels.clip(-300, 290) - 60) / 150).astype(np.float32)),
+        ("No", False, lambda voxels: ((voxels.clip(-600, 290) - 60) / 150).astype(np.float32)),
         ("RescaleTo01", False, as_bytes),
         ("RGBTo01", False, as_bytes),
     ],

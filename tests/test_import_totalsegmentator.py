@@ -52,7 +52,7 @@ def stand_ins(tmp_path_factory):
             data_set = data_set_for({"background": 0} | {f"class {n}": n for n in range(1, count + 1)})
             part = with_head(checkpoint, count + 1, FOUND[number])
             oracles.totalsegmentator_folder(weights, task, fast, number, plans, data_set, part)
-        voxels = (trunk(SHAPE, outside=-330)[0] + 330).clip(min=0) if is_mr else trunk(SHAPE)[0]
+        voxels = (trunk(SHAPE, outside=-600)[0] + 600) if is_mr else trunk(SHAPE)[0]
         spacing, name = np.multiply((1.31, 0.77, 0.79), mm), f"{task}-{fast}"
         scan = save(home / f"{name}.nii.gz", voxels, spacing, "LPS" if fast else "PIR")
         jobs[task, fast] = {"input": scan, "output": home / f"{name}-mask.nii.gz", "task": task, "fast": fast}

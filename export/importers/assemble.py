@@ -21,7 +21,7 @@ from runtime.model.patches import Part
 from runtime.model.spec import ModelSpec
 
 # Of the outputs' range. Norms sum millions of values, and libraries differ in the order.
-TOLERANCE = 1e-3
+TOLERANCE = 3e-3
 PROBE_TILE = (23, 29, 31)
 
 

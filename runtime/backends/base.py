@@ -53,12 +53,19 @@ class Lane(ABC):
 
     @abstractmethod
     def wait(self) -> np.ndarray:
-        """The graph's float32 output [channels, slices, height, width], valid until the next `input`."""
+        """The graph's float32 output [channels, slices, height, width], valid until the next `input`.
+
+        An imported network's has its channels last, and may be uint16: the bits of bf16 values, which NumPy lacks.
+        """
+
+    def rest(self) -> None:  # noqa: B027
+        """Hand back working memory, where it can be taken again on the next `start`."""
 
     def run(self, slab: np.ndarray) -> np.ndarray:
         self.input(slab.shape)[...] = slab
         self.start()
-        return self.wait().copy()
+        output = self.wait()
+        return (output.astype(np.uint32) << 16).view(np.float32) if output.dtype == np.uint16 else output.copy()
 
 
 class BlockingLane(Lane):
@@ -101,6 +108,11 @@ class Backend:
         self._lease = _Lease(resources or ExitStack())
         for lane in self.lanes if resources else ():
             lane.lease = self._lease
+
+    def rest(self) -> None:
+        """Only while no lane is computing."""
+        for lane in self.lanes:
+            lane.rest()
 
     def close(self) -> None:
         self._lease.release()

@@ -12,6 +12,7 @@ from runtime.backends.instructions import align_caps, cap, has_exact_int8, large
 from runtime.backends.network import Network, Shape, as_batch
 from runtime.errors import BackendError
 from runtime.model.file import Ranges
+from runtime.model.imported import ImportedNetwork
 from runtime.support.cpu import cpu_features, thread_limit
 from runtime.support.optional import import_without
 
@@ -31,7 +32,7 @@ def import_openvino() -> ModuleType:
 
 class _Request(Lane):
     def __init__(self, compiled: Any) -> None:
-        self._request = compiled.create_infer_request()
+        self._compiled, self._request = compiled, compiled.create_infer_request()
 
     def input(self, shape: Shape) -> np.ndarray:
         tensor = self._request.get_input_tensor()
@@ -43,7 +44,11 @@ class _Request(Lane):
 
     def wait(self) -> np.ndarray:
         self._request.wait()
-        return self._request.get_output_tensor().data[0]
+        output = self._request.get_output_tensor().data[0]
+        return output.view(np.uint16) if output.itemsize == 2 else output
+
+    def rest(self) -> None:
+        self._compiled.release_memory()
 
 
 def open_backend(network: Network, gpu: None, threads: int | None, full_precision: bool = False) -> Backend:
@@ -61,18 +66,28 @@ def open_backend(network: Network, gpu: None, threads: int | None, full_precisio
     # Virtual machines give one name to processors with different instructions.
     processor = core.get_property("CPU", "FULL_DEVICE_NAME"), sorted(cpu_features()), cap()
     entry = CacheEntry("openvino", network.sha256, openvino.get_version(), processor, bf16, ranges)
-    # With one thread, the next slab is not prepared while this one computes.
-    count = 1 if threads == 1 else 2
+    # With one thread, the next slab is not prepared while this one computes. A patch's output is too large to double.
+    is_patch = isinstance(network, ImportedNetwork)
+    count = 1 if threads == 1 or is_patch else 2
     try:
         lanes = _lanes(core.import_model(blob, "CPU", config), count) if (blob := entry.read()) else []
     except RuntimeError:
         lanes = []
     if not lanes:
-        compiled = core.compile_model(core.read_model(_serialised(network, ranges)), "CPU", config)
+        graph = core.read_model(_serialised(network, ranges))
+        compiled = core.compile_model(_ending_in_bf16(graph) if is_patch and bf16 else graph, "CPU", config)
         lanes = _lanes(compiled, count)
         entry.write(compiled.export_model().getvalue())
     precision = "int8" if ranges else "bf16" if bf16 else "fp32"
     return Backend("openvino", "cpu", precision, lanes, largest_cpu_plane(network, 2 if bf16 else 4))
+
+
+def _ending_in_bf16(graph: Any) -> Any:
+    """Its last layer is in bf16 anyway, so this only halves the memory that blending reads."""
+    openvino = import_openvino()
+    editor = openvino.preprocess.PrePostProcessor(graph)
+    editor.output().tensor().set_element_type(openvino.Type.bf16)
+    return editor.build()
 
 
 def _lanes(compiled: Any, count: int) -> list[Lane]:

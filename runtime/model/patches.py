@@ -22,6 +22,7 @@ class Window:
     overlap they are weighted alike, or by a Gaussian whose `sigma` is a share of the size. It peaks on voxel
     `size // 2`, or if `symmetric` in the very middle, and is at least `floor`. A volume that is smaller than a patch
     is padded on both sides, in a mode of `numpy.pad`. Each patch is also run flipped along every set of `mirror` axes.
+    Weighted logits are rounded to multiples of `quantum`, as nnU-Net's FP16 sums are along the edges of a scan.
     """
 
     size: tuple[int, ...]
@@ -33,6 +34,7 @@ class Window:
     padding: Literal["constant", "edge", "reflect", "wrap"] = "constant"
     pad_value: float = 0.0
     mirror: tuple[int, ...] = ()
+    quantum: float = 0.0
 
     def __post_init__(self) -> None:
         is_size = len(self.size) == 3 and whole(*self.size) and 0 < math.prod(self.size) <= MAX_PATCH_VOXELS
@@ -41,6 +43,7 @@ class Window:
         require_one_of(self.spread, ("even", "fixed"), "spread of patches")
         require(self.sigma is None or (len(self.sigma) == 3 and min(self.sigma) > 0), "sigmas must be positive")
         require(0 <= self.floor <= 1 and math.isfinite(self.pad_value), "invalid weight floor or padding value")
+        require(0 <= self.quantum <= self.floor, "the weights' quantum cannot exceed their floor")
         require_one_of(self.padding, ("constant", "edge", "reflect", "wrap"), "padding")
         require(list(self.mirror) == [a for a in range(3) if a in self.mirror], f"cannot mirror axes {self.mirror}")
 

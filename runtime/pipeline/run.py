@@ -49,7 +49,7 @@ def segment_scan(
     if spec.patches:
         assert isinstance(backend, Ensemble)
         caveats = patch_caveats(scan, spec)
-        run_patches(
+        components = run_patches(
             [scan, *others],
             spec,
             backend,
@@ -60,7 +60,7 @@ def segment_scan(
             progress=progress,
             cancel=cancel,
         )
-        result = finished(labels=labels)
+        result = finished(labels=labels, components=components)
         return replace(result, warnings=[*caveats, *result.warnings])
     skip_empty = skip_empty and not probabilities
     with timings.stage("preprocess"):

@@ -1,7 +1,7 @@
 """An nnU-Net as an ONNX graph of one fixed shape, written layer by layer without running it."""
 
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -12,8 +12,19 @@ from torch import Tensor, fx, nn
 from export.graphs.writer import IR_VERSION, OPSET
 from runtime.model.file import INPUT, OUTPUT
 
-_CONVOLUTIONS = nn.Conv2d | nn.Conv3d | nn.ConvTranspose2d | nn.ConvTranspose3d
+_LIFTS = nn.ConvTranspose2d | nn.ConvTranspose3d
+_CONVOLUTIONS = nn.Conv2d | nn.Conv3d | _LIFTS
 _INSTANCE_NORMS = nn.InstanceNorm2d | nn.InstanceNorm3d
+# The wider stages are small, so folding there would add many weights and save little.
+WIDEST_FOLDED = 128
+
+
+class _Lift(NamedTuple):
+    """A transposed convolution of `source` that is not yet written, and the `skip` connection that joins it."""
+
+    layer: Any
+    source: str
+    skip: str = ""
 
 
 def lower(network: nn.Module, *, channels: int, outputs: int, size: tuple[int, ...]) -> onnx.ModelProto:
@@ -21,21 +32,26 @@ def lower(network: nn.Module, *, channels: int, outputs: int, size: tuple[int, .
     graph, traced = _Graph(), fx.symbolic_trace(network)
     is_flat = any(isinstance(module, nn.Conv2d) for module in network.modules())
     depth_axis = torch.tensor([2])
-    names: dict[Any, str] = {}
+    names: dict[Any, Any] = {}
     for node in traced.graph.nodes:
         inputs = [names[source] for source in node.all_input_nodes]
+        layer: Any = traced.get_submodule(node.target) if node.op == "call_module" else None
         if node.op == "placeholder":
             names[node] = graph.add("Squeeze", INPUT, depth_axis) if is_flat else INPUT
         elif node.op == "output" and is_flat:
             graph.add("Unsqueeze", inputs[0], depth_axis)
-        elif node.op == "call_module":
-            readers = [traced.get_submodule(user.target) for user in node.users if user.op == "call_module"]
-            is_normalised = len(node.users) == len(readers) == 1 and isinstance(readers[0], _INSTANCE_NORMS)
-            names[node] = _layer(graph, traced.get_submodule(node.target), inputs[0], keep_bias=not is_normalised)
+        elif isinstance(layer, _LIFTS) and layer.out_channels <= WIDEST_FOLDED:
+            names[node] = _Lift(layer, inputs[0])
+        elif node.target is torch.cat:
+            is_folded = isinstance(inputs[0], _Lift)
+            names[node] = inputs[0]._replace(skip=inputs[1]) if is_folded else graph.add("Concat", *inputs, axis=1)
         elif node.target is operator.add:
             names[node] = graph.add("Add", *inputs)
-        elif node.target is torch.cat:
-            names[node] = graph.add("Concat", *inputs, axis=1)
+        elif layer:
+            readers = [traced.get_submodule(user.target) for user in node.users if user.op == "call_module"]
+            is_normalised = len(node.users) == len(readers) == 1 and isinstance(readers[0], _INSTANCE_NORMS)
+            write = _folded if isinstance(inputs[0], _Lift) else _layer
+            names[node] = write(graph, layer, inputs[0], keep_bias=not is_normalised)
     graph.nodes[-1].output[0] = OUTPUT
     source = helper.make_tensor_value_info(INPUT, onnx.TensorProto.FLOAT, [1, channels, *size])
     target = helper.make_tensor_value_info(OUTPUT, onnx.TensorProto.FLOAT, [1, outputs, *size])
@@ -59,6 +75,25 @@ class _Graph:
         name = f"constant_{len(self.constants)}"
         self.constants.append(numpy_helper.from_array(np.asarray(value.detach()), name))
         return name
+
+
+def _folded(graph: _Graph, conv: Any, lift: _Lift, *, keep_bias: bool) -> str:
+    """Lifting and then convolving are one transposed convolution, with about half of their arithmetic and no concat."""
+    width, axes = lift.layer.out_channels, len(conv.kernel_size)
+    source, kernels = lift.source, lift.layer.weight
+    if lift.layer.bias is not None:
+        # The bias stops at the zero padding, so it enters as a channel of ones. bf16 wants channels in pairs.
+        extra = kernels.new_zeros((2, *kernels.shape[1:]))
+        extra[0] = lift.layer.bias.reshape(-1, *[1] * axes)
+        kernels = torch.cat([kernels, extra])
+        source = graph.add("Pad", source, torch.tensor([0] * (axes + 3) + [2] + [0] * axes), torch.tensor(1.0))
+    convolve = torch.conv3d if axes == 3 else torch.conv2d
+    combined = convolve(kernels, conv.weight[:, :width], padding=[size - 1 for size in conv.kernel_size])
+    pads = [*conv.padding] * 2
+    lifted = graph.add("ConvTranspose", source, combined, pads=pads, strides=lift.layer.stride)
+    bias = [conv.bias] if keep_bias and conv.bias is not None else []
+    skipped = graph.add("Conv", lift.skip, conv.weight[:, width:], *bias, pads=pads, strides=conv.stride)
+    return graph.add("Add", lifted, skipped)
 
 
 def _layer(graph: _Graph, layer: Any, x: str, *, keep_bias: bool) -> str:

@@ -17,6 +17,9 @@ from export.importers.nnunet.plans import architecture_of, reader_orientation, r
 from runtime.errors import ModelError
 from runtime.model.patches import Part, Window
 
+# nnU-Net sums in FP16 with weights that peak at 10, so this is its least weight and the step of its smallest sums.
+QUANTUM = 2**-24 / 10
+
 
 class Trained:
     """`part` has nnU-Net's own defaults, and `orientation` is what its reader turns scans to, if it does."""
@@ -38,7 +41,7 @@ class Trained:
                 raise ModelError(f"the patch {size} is no multiple of the network's strides")
             mirror = sorted(axis + 3 - len(size) for axis in first.get("inference_allowed_mirroring_axes") or ())
             self.part = Part(
-                window=Window(size=(1, *size)[-3:], mirror=tuple(map(int, mirror))),
+                window=Window((1, *size)[-3:], mirror=tuple(map(int, mirror)), floor=QUANTUM, quantum=QUANTUM),
                 values=self.classes.values,
                 steps=steps_of(self.plans, settings),
                 activation="sigmoid" if self.classes.are_regions else "softmax",

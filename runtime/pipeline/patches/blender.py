@@ -17,6 +17,8 @@ from runtime.pipeline.patches.prepare import Prepared
 
 Cell = tuple[Span, ...]
 Patch = tuple[int, ...]
+# Takes a cell, its mean output, and the sum of its weights.
+Paint = Callable[[Cell, np.ndarray, np.ndarray], None]
 # The floats in a cell, so that it stays in the processor's cache from blending to painting.
 CELL_VALUES = 2**20
 LEVELS = 2**15 - 1
@@ -35,9 +37,7 @@ class _Waiting:
 class Blender:
     """A patch is named by its number along each axis. `paint` is called from the `workers`, for separate cells."""
 
-    def __init__(
-        self, part: Part, prepared: Prepared, paint: Callable[[Cell, np.ndarray], None], workers: Executor
-    ) -> None:
+    def __init__(self, part: Part, prepared: Prepared, paint: Paint, workers: Executor) -> None:
         self._part, self._paint, self._workers = part, paint, workers
         size = part.window.size
         self.starts = [patch_starts(part.window, axis, length) for axis, length in enumerate(prepared.shape)]
@@ -84,7 +84,7 @@ class Blender:
         if not math.isfinite(largest):
             raise BackendError("the network returned NaN or infinity, so no mask was made")
         if missing == 1:
-            self._paint(cell, mean)
+            self._paint(cell, mean, total)
             return
         levels = waiting.levels if waiting else np.empty(mean.size, np.int16)
         step = np.float32(max(largest, 1e-20) / LEVELS)

@@ -1,6 +1,7 @@
 """Cut the patches out of a prepared scan, in the order that leaves the least open."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import combinations, product
 
@@ -12,6 +13,9 @@ from runtime.pipeline.patches.blender import Blender
 from runtime.pipeline.patches.volumes import Volume
 from runtime.pipeline.schedule import Job, Timings
 
+# From this size, the folds' working memory matters more than the time to take it again for each row.
+LARGE_PATCH_VOXELS = 2**19
+
 
 def patch_jobs(
     channels: Sequence[Volume], window: Window, blender: Blender, folds: Sequence[Backend], timings: Timings
@@ -20,6 +24,7 @@ def patch_jobs(
     shape, starts = channels[0].shape, blender.starts
     *outer, inner = sorted(range(3), key=lambda axis: _overlap(starts[axis], window.size[axis]) / shape[axis])
     flips = [axes for count in range(len(window.mirror) + 1) for axes in combinations(window.mirror, count)]
+    takes_turns = len(folds) > 1 and math.prod(window.size) >= LARGE_PATCH_VOXELS
     along_row = blender.needed(inner)
     for numbers in product(*map(blender.needed, outer)) if along_row else ():
         first, last = (
@@ -33,7 +38,9 @@ def patch_jobs(
             cut = (*[slice(None)] * inner, slice(offset, offset + window.size[inner]))
             patch = tuple(number if axis == inner else first[axis] for axis in range(3))
             views = [np.flip(values[cut], mirrored) for values in row]
-            yield Job(backend, fill=partial(_fill, views), take=partial(blender.add, patch, mirrored))
+            is_done = takes_turns and (number, mirrored) == (along_row[-1], flips[-1])
+            take = partial(_take, partial(blender.add, patch, mirrored), backend if is_done else None)
+            yield Job(backend, fill=partial(_fill, views), take=take)
 
 
 def _overlap(starts: Sequence[int], length: int) -> int:
@@ -49,6 +56,12 @@ def _padded(channel: Volume, box: Sequence[range], window: Window) -> np.ndarray
     if window.padding == "constant":
         return np.pad(values, widths, constant_values=window.pad_value)
     return np.pad(values, widths, window.padding)
+
+
+def _take(blend: Callable[[np.ndarray], None], resting: Backend | None, output: np.ndarray) -> None:
+    blend(output)
+    if resting:
+        resting.rest()
 
 
 def _fill(views: Sequence[np.ndarray], lane: Lane) -> None:

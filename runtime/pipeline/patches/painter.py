@@ -10,6 +10,9 @@ from runtime.pipeline.kernels.blend import choose_between
 from runtime.pipeline.patches.blender import Cell
 from runtime.pipeline.patches.volumes import Stored
 
+# FP16 has this many steps before they start to grow with the value.
+FAINT_QUANTA = 2**10
+
 
 class Painter:
     """Writes what it finds over `labels`, and into `probabilities` by mask value. Both lie like the network's grid."""
@@ -29,11 +32,14 @@ class Painter:
         threshold = spec.logit_threshold if part.interpolate == "logits" else spec.threshold
         self._threshold = np.float32(threshold if part.activation == "sigmoid" else np.nan)
 
-    def __call__(self, cell: Cell, scores: np.ndarray) -> None:
+    def __call__(self, cell: Cell, scores: np.ndarray, total: np.ndarray) -> None:
         if self._head:
             # A product for each row is small enough for BLAS to start no threads of its own.
             scores = scores @ self._head[0]
             scores += self._head[1]
+        # Each fold is rounded apart, which cannot be repeated on their mean, and mostly cancels.
+        if self._part.window.quantum and self._part.folds == 1:
+            self._round_faint(scores, total)
         if self._part.interpolate == "probabilities":
             scores = self._activated(scores)
         targets = tuple(span.targets for span in cell)
@@ -46,6 +52,13 @@ class Painter:
         choose_between(scores, winners, self._threshold, *cell[0].taps, *cell[1].taps, *cell[2].taps, chosen)
         found = self._values[chosen]
         np.copyto(target, found, where=found > 0)
+
+    def _round_faint(self, scores: np.ndarray, total: np.ndarray) -> None:
+        window = self._part.window
+        unit = window.quantum * 2 ** len(window.mirror)
+        if (is_faint := total < FAINT_QUANTA * unit).any():
+            quanta = np.rint(total[is_faint] / unit)[:, None]
+            scores[is_faint] = np.rint(scores[is_faint] * quanta) / quanta
 
     def _winners(self, scores: np.ndarray) -> np.ndarray:
         if self._part.activation == "softmax":

@@ -11,12 +11,14 @@ import numpy as np
 from runtime.backends.ensemble import Ensemble
 from runtime.model.patches import Patches
 from runtime.model.spec import ModelSpec
+from runtime.pipeline.kernels.components import ComponentFinder
 from runtime.pipeline.largest import keep_largest_of
 from runtime.pipeline.patches.blender import Blender
+from runtime.pipeline.patches.enlarge import EnlargedFinder, Enlargement
 from runtime.pipeline.patches.feed import patch_jobs
 from runtime.pipeline.patches.orientation import model_axes, oriented
 from runtime.pipeline.patches.painter import Painter
-from runtime.pipeline.patches.prepare import Prepared, Route
+from runtime.pipeline.patches.prepare import Prepared
 from runtime.pipeline.patches.volumes import Box, Stored
 from runtime.pipeline.schedule import Flag, Progress, Timings, run_jobs
 from runtime.scan import Scan
@@ -56,8 +58,11 @@ def run_patches(
     timings: Timings,
     progress: Progress | None,
     cancel: Flag | None,
-) -> None:
-    """Fill these `slices` of the zeroed `result`, which is stored like the scans, from the parts that hold `values`."""
+) -> ComponentFinder | None:
+    """Fill these `slices` of the zeroed `result`, which is stored like the scans, from the parts that hold `values`.
+
+    Returns a quicker way to find the components of those slices, where there is one.
+    """
     patches = spec.patches
     assert patches
     axes = model_axes(scans[0], patches)
@@ -66,7 +71,7 @@ def run_patches(
         shared = whole.after(patches.steps, back_by_nearest=True).only(_box_of(slices, axes, whole.shape))
         if patches.steps and math.prod(shared.shape) <= HELD_VOXELS:
             shared = replace(shared, channels=[Stored.of(channel) for channel in shared.channels])
-    canvas = turned = result.turned(axes)
+    canvas = result.turned(axes)
     if patches.steps:
         maps = {value: zeros(shared.shape, np.float32) for value in result.probabilities}
         canvas = Canvas(zeros(shared.shape, np.uint8), maps)
@@ -87,22 +92,32 @@ def run_patches(
             jobs = patch_jobs(prepared.channels, part.window, blender, folds, timings)
             report = partial(_report, progress, done=done, runs=len(runs), count=count)
             run_jobs(jobs, timings=timings, cancel=cancel, report=report)
-    if patches.steps:
+            for fold in folds:
+                fold.rest()
+    components = None
+    if patches.steps and pieces:
         with timings.stage("stitch"):
             # The largest piece of a part of the scan need not be the largest of all.
             if patches.largest_of and len(slices) == len(result.labels):
                 keep_largest_of(canvas.labels, patches.largest_of)
-            target = turned.lying_like(shared)
-            _copy_nearest(canvas.labels, shared.routes, target.labels)
-            for value, volume in canvas.probabilities.items():
-                _copy_nearest(volume, shared.routes, target.probabilities[value])
-    _erase_outside_the_view(scans[0].voxels, result.labels)
+            components = _enlarge(canvas, Enlargement(shared.routes, axes, result.labels.shape), result, slices)
+    return None if _erase_outside_the_view(scans[0].voxels, result.labels) else components
 
 
-def _erase_outside_the_view(voxels: np.ndarray, mask: np.ndarray) -> None:
+def _enlarge(canvas: Canvas, enlargement: Enlargement, result: Canvas, slices: range) -> ComponentFinder:
+    enlargement.write(labels := enlargement.picked(canvas.labels), result.labels)
+    for value, volume in canvas.probabilities.items():
+        enlargement.write(enlargement.picked(volume), result.probabilities[value])
+    return EnlargedFinder(labels, enlargement, result.labels, slices.start)
+
+
+def _erase_outside_the_view(voxels: np.ndarray, mask: np.ndarray) -> bool:
+    """Whether any label lay where the scan is NaN."""
+    has_erased = False
     for values, labels in zip(voxels, mask, strict=True) if voxels.dtype.kind == "f" else ():
-        if (unseen := np.isnan(values)).any():
-            labels[unseen] = 0
+        if labels[unseen := np.isnan(values)].any():
+            labels[unseen], has_erased = 0, True
+    return has_erased
 
 
 def _report(progress: Progress | None, taken: int, *, done: int, runs: int, count: int) -> None:
@@ -132,17 +147,3 @@ def _pieces(shared: Prepared, patches: Patches) -> Iterator[Prepared]:
     for start, stop in ((0, third), (third, 2 * third), (2 * third, depth)):
         read = slice(max(start + 1 - THIRDS_MARGIN, 0), min(stop + THIRDS_MARGIN, depth))
         yield whole.cropped((read, *plane)).only((slice(start, stop), *plane))
-
-
-def _copy_nearest(source: np.ndarray, routes: Sequence[Route], target: np.ndarray) -> None:
-    """Both lie alike. The target is written along its own memory, and not at all where the source is empty."""
-    target = target[tuple(route.covered for route in routes)]
-    order = np.argsort(-np.abs(target.strides), kind="stable")
-    source, target = source.transpose(order), target.transpose(order)
-    indices = [routes[axis].positions.astype(np.intp) for axis in order]
-    for axis in range(3):
-        if target.strides[axis] < 0:
-            target, indices[axis] = np.flip(target, axis), indices[axis][::-1]
-    for index in np.unique(indices[0]):
-        if source[index].any():
-            target[indices[0] == index] = source[index].take(indices[2], axis=1).take(indices[1], axis=0)
