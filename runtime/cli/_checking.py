@@ -106,4 +106,4 @@ def _try(candidate: Candidate, model: Model, scan: Scan, expected: np.ndarray | 
 
 
 def _dice(a: np.ndarray, b: np.ndarray) -> float:
-    return float(2 * np.count_nonzero(a & b) / max(1, np.count_nonzero(a) + np.count_nonzero(b)))
+    return 2 * int((a & b).sum()) / max(1, int(a.sum() + b.sum()))

@@ -91,8 +91,10 @@ def _batch_norm(
     return functional.batch_norm(x, mean, variance, scale, bias, eps=epsilon)
 
 
-def _layer_norm(x: Tensor, *affine: Tensor, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Tensor:
-    return functional.layer_norm(x, x.shape[axis:], *affine, eps=epsilon)
+def _layer_norm(
+    x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Tensor:
+    return functional.layer_norm(x, x.shape[axis:], scale, bias, epsilon)
 
 
 def _group_norm(x: Tensor, *affine: Tensor, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1) -> Tensor:
