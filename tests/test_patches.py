@@ -2,19 +2,21 @@
 
 import json
 import threading
+from contextlib import suppress
 from dataclasses import asdict, replace
 from itertools import combinations, product
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.ndimage import gaussian_filter, zoom
 
-from runtime import BackendError, CancelledError, Scan
+from runtime import BackendError, CancelledError, Scan, SegmentationError
 from runtime.backends.base import Backend, BlockingLane
 from runtime.backends.ensemble import Ensemble
+from runtime.model.archive import blamed_on
 from runtime.model.patches import Part, Patches, Window
 from runtime.model.spec import Channel, ModelSpec
 from runtime.model.steps import Crop, Resample, Transpose
@@ -111,9 +113,9 @@ def test_a_scan_is_prepared_as_nnunet_prepares_it(shape, spacing, target, scheme
     voxels[3:5, 2:4, 3:5] = voxels[:3, :2, :3] = 0  # A hole, and a notch.
     plans = oracles.plans_for(schemes=[scheme], spacing=target) | {"transpose_forward": order}
     plans["configurations"]["3d_fullres"]["use_mask_for_norm"] = [True]
-    settings = (manager := PlansManager(plans)).get_configuration("3d_fullres")
-    theirs = settings.preprocessor_class(False).run_case_npy(
-        voxels[None], None, {"spacing": spacing}, manager, settings, {}
+    configured = (manager := PlansManager(plans)).get_configuration("3d_fullres")
+    theirs = configured.preprocessor_class(False).run_case_npy(
+        voxels[None], None, {"spacing": spacing}, manager, configured, {}
     )
     ours = prepared(voxels, spacing, steps_of(plans, plans["configurations"]["3d_fullres"]))
     np.testing.assert_allclose(ours, theirs[0][0], atol=2e-4)
@@ -152,6 +154,26 @@ def test_neither_storage_order_nor_a_range_of_slices_changes_a_voxel(spec, order
 @pytest.mark.parametrize("spec", SPECS)
 def test_a_spec_survives_json(spec):
     assert ModelSpec.from_json(json.loads(json.dumps(asdict(spec)))) == spec
+
+
+@pytest.mark.parametrize("spec", SPECS)
+@settings(max_examples=150)
+@given(st.data(), st.sampled_from([None, -1, 0, 1, 3, 0.5, 1e300, float("nan"), "x", [], [[]], {}, True]))
+def test_any_value_in_the_manifest_gives_a_mask_or_an_error(spec, data, value):
+    fields = json.loads(json.dumps(asdict(spec)))
+    parent, key = data.draw(st.sampled_from(list(places_in(fields["patches"]))))
+    parent[key] = value
+    with suppress(SegmentationError):
+        with blamed_on("the model"):
+            changed = ModelSpec.from_json(fields)
+        assert segment(blobs((5, 6, 7)), changed).mask.shape == (5, 6, 7)
+
+
+def places_in(node):
+    for key in node if isinstance(node, dict) else range(len(node)):
+        yield node, key
+        if isinstance(node[key], dict | list):
+            yield from places_in(node[key])
 
 
 def test_what_is_held_follows_the_overlaps_and_not_the_length(monkeypatch):

@@ -22,7 +22,8 @@ NUMPY_NAMES: dict[str, Any] = {"numpy.dtype": np.dtype, "numpy.ndarray": np.ndar
 
 def load_checkpoint(content: bytes, name: str) -> Any:
     """Tensors, numbers, text and containers of them."""
-    allowed = [*((value, key) for key, value in NUMPY_NAMES.items()), *(type(np.dtype(code)) for code in _NUMBERS)]
+    allowed: list[Any] = [(value, name) for name, value in NUMPY_NAMES.items()]
+    allowed += [type(np.dtype(code)) for code in _NUMBERS]
     try:
         with torch.serialization.safe_globals(allowed):
             return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)

@@ -1,6 +1,7 @@
 """A backend for an imported model, which may have a network for each of several parts and folds."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 
 from runtime.backends import open_backend
@@ -18,7 +19,14 @@ def open_model(
     if not model.networks:
         return first
     alike = partial(open_backend, backend=first.name, device=first.device, threads=threads, precision=precision)
-    return Ensemble(model.networks, first, alike, threads)
+    with ExitStack() as on_failure:
+        on_failure.callback(first.close)
+        ensemble = Ensemble(model.networks, first, alike, threads)
+        on_failure.callback(ensemble.close)
+        # A GPU's engines take minutes to build and may fail, which no scan should wait for.
+        ensemble.select(range(model.networks[0].part.folds if first.device == "cpu" else len(model.networks)))
+        on_failure.pop_all()
+    return ensemble
 
 
 class Ensemble(Backend):
@@ -33,6 +41,7 @@ class Ensemble(Backend):
     ) -> None:
         super().__init__(first.name, first.device, first.precision, first.lanes, first.max_plane)
         self.networks, self.threads, self.warnings = networks, threads, first.warnings
+        self.heads = [network.head() for network in networks]
         self._open_another, self._opened = open_another, {0: first}
 
     def select(self, numbers: Sequence[int]) -> list[Backend]:

@@ -45,10 +45,14 @@ class MembersOnDisk(Mapping[str, bytes]):
         return dict, (dict(self),)
 
 
+def sha256_of(file: Any) -> str:
+    return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def check_members(archive: zipfile.ZipFile, checksums: Mapping[str, str]) -> None:
     for name, checksum in checksums.items():
         with archive.open(name) as member:
-            if hashlib.file_digest(member, "sha256").hexdigest() != checksum:  # type: ignore[arg-type]
+            if sha256_of(member) != checksum:
                 raise ValueError(f"the checksum of {name} is wrong")
 
 

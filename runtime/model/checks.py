@@ -13,7 +13,7 @@ def require_one_of(value: object, choices: tuple[str, ...], what: str) -> None:
 
 
 def whole(*values: object) -> bool:
-    return all(isinstance(value, int) and 0 <= value <= 4096 for value in values)
+    return all(type(value) is int and 0 <= value <= 4096 for value in values)
 
 
 def is_spacing(spacing: tuple[float | None, ...]) -> bool:

@@ -1,6 +1,5 @@
 """The `.slabseg` model file: a zip of a JSON manifest, ONNX graphs and weights, with no pickle."""
 
-import hashlib
 import io
 import json
 import zipfile
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import numpy as np
 
 from runtime.errors import ModelError
-from runtime.model.archive import MANIFEST, MembersOnDisk, blamed_on, check_members, npy_bytes, zipped
+from runtime.model.archive import MANIFEST, MembersOnDisk, blamed_on, check_members, npy_bytes, sha256_of, zipped
 from runtime.model.imported import INPUT, OUTPUT, ImportedNetwork, Precision, Ranges, member_names
 from runtime.model.spec import ModelSpec
 from runtime.model.weights import Assembly
@@ -85,6 +84,8 @@ class Model:
                 raise ModelError(f"{name} has format {manifest['format']}, which needs a newer slabseg than this one")
             spec = ModelSpec.from_json(manifest["spec"])
             by_network = _network_members(spec)
+            if size > MAX_BYTES and not by_network:
+                raise ModelError(f"{name} is larger than a model may be ({MAX_BYTES >> 20} MiB)")
             needed = [member for names in by_network for member in names.values()] or _MEMBERS
             checksums = {member: manifest["sha256"][member] for member in needed}
             check_members(archive, checksums)
@@ -98,7 +99,7 @@ class Model:
                 shapes=manifest["shapes"],
                 elements_per_pixel=max(1.0, float(manifest["elements_per_pixel"])),
                 int8={name: _checked_range(*ends) for name, ends in manifest.get("int8", {}).items()},
-                sha256=hashlib.file_digest(file, "sha256").hexdigest(),  # type: ignore[arg-type]
+                sha256=sha256_of(file),
                 members=members,
                 networks=tuple(
                     ImportedNetwork(spec, number, checksums[names["graph"]], members)

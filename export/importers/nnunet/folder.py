@@ -4,7 +4,7 @@ import json
 import zipfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from export.importers.pickles import load_checkpoint, load_plain
@@ -30,7 +30,7 @@ class ModelFolder:
 
     @property
     def data_set(self) -> str:
-        return self.place.parent.name if self.name else ""
+        return PurePath(str(self.place)).parent.name
 
     def json(self, name: str) -> dict[str, Any]:
         try:
@@ -99,7 +99,8 @@ def _search(place: Place, depth: int) -> Iterator[ModelFolder]:
     if (place / "plans.json").exists():
         yield ModelFolder(place)
     elif depth:
-        for child in sorted(place.iterdir(), key=lambda child: child.name):
+        children: list[Place] = [*place.iterdir()]
+        for child in sorted(children, key=str):
             if child.is_dir() and child.name not in ("ensembles", "__MACOSX"):
                 yield from _search(child, depth - 1)
 

@@ -14,6 +14,7 @@ UNKNOWN_ORIENTATION = (
     "nnU-Net does not record the orientation of its training files. Like nnU-Net, this model assumes that each file has"
     " it, and may otherwise swap left and right. For DICOM, or to be safe, import with --orientation or --training-scan"
 )
+NOT_ITS_ROUTE = "these weights will run as nnU-Net runs them; for TotalSegmentator's own masks, import with --task"
 
 
 def recognises(arguments: argparse.Namespace) -> bool:
@@ -52,7 +53,7 @@ def convert(arguments: argparse.Namespace) -> Imported:
             "Post-processing": "; ".join(f"largest piece of {'+'.join(map(str, g))}" for g in groups) or "none",
             "Orientation": orientation or "each file's own",
         },
-        notes=() if orientation else (UNKNOWN_ORIENTATION,),
+        notes=(UNKNOWN_ORIENTATION,) * (not orientation) + (NOT_ITS_ROUTE,) * ("TotalSeg" in folder.data_set),
     )
 
 

@@ -106,5 +106,5 @@ def choose_between(
                 for k in range(classes):
                     score = weight_x[x, 0] * row[x0, k] + weight_x[x, 1] * row[x1, k]
                     if score > (best if np.isnan(threshold) else threshold):
-                        best, winner = score, k
+                        best, winner = score, np.uint64(k)
                 chosen[z, y, x] = winner

@@ -80,7 +80,7 @@ class Blender:
             missing = passes * math.prod(len(span.patches) for span in cell)
         places = [self._place(axis, cell[axis], patch[axis], axis in mirrored) for axis in range(3)]
         blend(output, self._weights, np.array(places, np.int64), mean, total)
-        largest = peak(mean.ravel())
+        largest = float(peak(mean.ravel()))
         if not math.isfinite(largest):
             raise BackendError("the network returned NaN or infinity, so no mask was made")
         if missing == 1:

@@ -46,7 +46,7 @@ class Painter:
         if self._probabilities:
             self._write_probabilities(cell, scores, targets)
         winners, target = self._winners(scores), self._labels[targets]
-        if not self._values[winners].any() and winners.min() == winners.max():
+        if winners.min() == winners.max() and not self._values[winners[0, 0, 0]]:
             return
         chosen = np.empty(target.shape, np.int16)
         choose_between(scores, winners, self._threshold, *cell[0].taps, *cell[1].taps, *cell[2].taps, chosen)

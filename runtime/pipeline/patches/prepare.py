@@ -117,7 +117,7 @@ def _occupied_box(channels: Sequence[Volume], step: Crop) -> Box:
         for box in channel.chunks():
             values = channel.read(box)
             occupied = values != 0 if step.above is None else values > step.above
-            plane = occupied.any(axis=0)
+            plane: np.ndarray = np.asarray(occupied.any(axis=0))
             seen[0][box[0]] |= occupied.any(axis=(1, 2))
             seen[1] |= plane.any(axis=1)
             seen[2] |= plane.any(axis=0)

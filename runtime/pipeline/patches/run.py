@@ -85,7 +85,7 @@ def run_patches(
                 prepared = piece.after(part.steps, back_by_nearest=False)
             with timings.stage("network"):
                 folds = backend.select(networks)
-            target, head = canvas.lying_like(prepared), backend.networks[networks[0]].head()
+            target, head = canvas.lying_like(prepared), backend.heads[networks[0]]
             painter = Painter(spec, part, head=head, labels=target.labels, probabilities=target.probabilities)
             blender = Blender(part, prepared, painter, workers)
             count = len(folds) * 2 ** len(part.window.mirror) * math.prod(len(blender.needed(a)) for a in range(3))
