@@ -38,7 +38,7 @@ def inverted(nearest):
 
 
 TURN, SPACE = on_image("Orientationd", axcodes="RAS"), on_image("Spacingd", pixdim=[2.0, 2.1, 1.9])
-WINDOW = on_image("ScaleIntensityRanged", a_min=-300, a_max=290, b_min=-1, b_max=1, clip=True)
+WINDOW = on_image("ScaleIntensityRanged", a_min=-500, a_max=300, b_min=-1, b_max=1, clip=True)
 SOFTMAX, ARGMAX = on_scores("Activationsd", softmax=True), on_scores("AsDiscreted", argmax=True)
 
 

@@ -58,15 +58,15 @@ SAME_NETWORK = {
         "before": (
             TURN,
             SPACE,
-            on_image("ScaleIntensityRangePercentilesd", lower=45, upper=99, b_min=-0.3, b_max=1, clip=True),
+            on_image("ScaleIntensityRangePercentilesd", lower=45, upper=99, b_min=0, b_max=1, clip=True),
         )
     },
     "fixed numbers": {
         "before": (
             TURN,
-            on_image("ThresholdIntensityd", threshold=-300, cval=-300),
+            on_image("ThresholdIntensityd", threshold=-500, cval=-500),
             on_image("ShiftIntensityd", offset=10),
-            on_image("NormalizeIntensityd", subtrahend=5, divisor=147),
+            on_image("NormalizeIntensityd", subtrahend=-90, divisor=200),
             on_image("ScaleIntensityd", minv=None, maxv=None, factor=-0.5),
         )
     },
@@ -109,7 +109,7 @@ def test_a_compiled_deeply_supervised_network_with_one_sigmoid(tmp_path):
     bundles.need_monai()
     network = {"_target_": "SegResNetDS", "init_filters": 4, "out_channels": 1, "blocks_down": [1, 1], "dsdepth": 2}
     network |= {"norm": ["GROUP", {"num_groups": 2}], "act": "MISH"}
-    weights = trained(built(network), targets=lambda labels: [labels == 1], steps=40).state_dict()
+    weights = trained(built(network), targets=lambda labels: [labels == 1]).state_dict()
     after = on_scores("Activationsd", sigmoid=True), on_scores("AsDiscreted", threshold=0.6), inverted(nearest=True)
     root = write_bundle(tmp_path / "plain", config_for(after=after, network=network), weights)
     compiled = {"state_dict": {f"_orig_mod.{name}": value for name, value in weights.items()}, "epoch": 3}
@@ -180,7 +180,7 @@ def test_the_published_brats_bundle_ranks_its_regions(tmp_path, shared, capsys):
         intensities,
         channels=lambda voxels: [contrast(voxels) for contrast in contrasts],
         targets=lambda labels: [np.isin(labels, (1, 2)), labels > 0, labels == 2],
-        steps=40,
+        steps=70,
     )
     files = [scan_file(tmp_path, change=contrast, name=str(number)) for number, contrast in enumerate(contrasts)]
     result = assert_same_mask(tmp_path, config, network.state_dict(), files, metadata)

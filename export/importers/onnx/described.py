@@ -48,14 +48,15 @@ def _described(model: onnx.ModelProto, description: Description, source: Path) -
     activation, values, labels = _classes(description, graph)
     rules = [table.rule() for table in _for_each(description.intensity, layout.channels, "[intensity]")]
     steps, by_scores = steps_of(description, layout, rules), description.resample_back == "scores"
+    activated = description.probabilities or bool(graph.activation)
     part = Part(
         window=window_of(description, layout),
         values=values,
         steps=steps if by_scores else (),
         activation=activation,
-        interpolate="probabilities" if graph.activation or description.pipeline == "monai" else "logits",
+        interpolate="probabilities" if activated or description.pipeline == "monai" else "logits",
         features=graph.features,
-        activated=bool(graph.activation),
+        activated=activated,
     )
     spec = ModelSpec.imported(
         name=description.name or source.stem,

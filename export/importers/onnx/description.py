@@ -83,6 +83,7 @@ class Description(_Table):
     blending: Annotated[Literal["gaussian", "constant"], _LOWER] = "gaussian"
     mirror: Annotated[str, _LOWER] = ""
     activation: Annotated[Literal["softmax", "sigmoid"], _LOWER] | None = None
+    probabilities: bool = False
     threshold: Annotated[float, Field(gt=0, lt=1)] = 0.5
     resample_back: Annotated[Literal["scores", "labels"], _LOWER] = "scores"
     keep_largest: bool = False

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
+from export.importers.onnx.lowering import LOWERINGS
 from runtime.errors import ModelError
 from runtime.model.patch_graph import MAX_TENSOR_ELEMENTS, OPERATORS, Shape, shape_of
 
@@ -18,18 +20,34 @@ SETTING_ELEMENTS = 64
 
 
 class Folder:
-    """Reads a model's nodes in order. `nodes` are then those that depend on the input, all in float32."""
+    """Builds a graph from a `source` tensor. Its `nodes` are just those that depend on that, all in float32."""
 
     def __init__(self, model: onnx.ModelProto, source: str, shape: Shape) -> None:
         self.nodes: list[onnx.NodeProto] = []
         self.constants: dict[str, np.ndarray] = {}
-        self.shapes = {source: shape}
+        self.opset, self._shapes = opset_of(model), {source: shape}
         self._model, self._aliases = model, dict[str, str]()
-        self._read(model.graph)
 
-    def name_of(self, name: str) -> str:
+    def read(self, source: str, fed_by: str) -> str:
+        """Put the model's input `source` behind one of our tensors, and return its output."""
+        self._aliases[source] = fed_by
+        self._read(self._model.graph)
+        return self._name_of(self._model.graph.output[0].name)
+
+    def _name_of(self, name: str) -> str:
         """Of the tensor that this one merely copies, if it does."""
         return self._aliases.get(name, name)
+
+    def shape(self, name: str) -> Shape:
+        return self.constants[name].shape if name in self.constants else self._shapes[name]
+
+    def write(self, kind: str, *inputs: str | Sequence[int], **attributes: Any) -> str:
+        """Add a node, and return its output. Whole numbers become a constant."""
+        output = f"slabseg_{len(self._shapes) + len(self.constants)}"
+        names = [each if isinstance(each, str) else f"{output}_{number}" for number, each in enumerate(inputs)]
+        self.constants |= {n: np.array(each, np.int64) for n, each in zip(names, inputs, strict=True) if n != each}
+        self._take(helper.make_node(kind, names, [output], **attributes))
+        return output
 
     def _read(self, graph: onnx.GraphProto) -> None:
         for tensor in graph.initializer:
@@ -37,7 +55,7 @@ class Folder:
         for original in needed(graph.node, [value.name for value in graph.output]):
             node = onnx.NodeProto()
             node.CopyFrom(original)
-            node.input[:] = map(self.name_of, node.input)
+            node.input[:] = map(self._name_of, node.input)
             self._take(node)
 
     def _take(self, node: onnx.NodeProto) -> None:
@@ -49,11 +67,11 @@ class Folder:
         if kind == "If" and is_constant:
             branch = attributes["then_branch" if self.constants[inputs[0]].item() else "else_branch"]
             self._read(branch)
-            self._aliases |= {n: self.name_of(v.name) for n, v in zip(node.output, branch.output, strict=True)}
+            self._aliases |= {n: self._name_of(v.name) for n, v in zip(node.output, branch.output, strict=True)}
         elif kind == "Constant" and "value" in attributes:
             self._hold(node.output[0], numpy_helper.to_array(attributes["value"]))
         elif kind in ("Shape", "Size"):
-            sizes = np.array(self._shape(inputs[0])[attributes.get("start") : attributes.get("end")], np.int64)
+            sizes = np.array(self.shape(inputs[0])[attributes.get("start") : attributes.get("end")], np.int64)
             self._hold(node.output[0], sizes if kind == "Shape" else sizes.prod())
         elif kind in ("Identity", "Dropout") or (not is_constant and self._casts_to_float(node, attributes)):
             self._aliases[node.output[0]] = inputs[0]
@@ -61,8 +79,10 @@ class Folder:
             self._hold(node.output[0], self.constants[inputs[0]].astype(np.float32))
         elif is_constant and kind not in ("Loop", "Scan") and not kind.startswith(("Random", "Bernoulli")):
             self._compute(node)
+        elif kind in LOWERINGS:
+            self._aliases[node.output[0]] = LOWERINGS[kind](self, *inputs, **attributes)
         elif kind in OPERATORS:
-            self.shapes |= self._inferred(node, most=MAX_TENSOR_ELEMENTS)
+            self._shapes |= self._inferred(node, most=MAX_TENSOR_ELEMENTS)
             self.nodes.append(helper.make_node(kind, node.input, node.output))  # Names and notes may hold paths.
             self.nodes[-1].attribute.extend(node.attribute)
         else:
@@ -73,9 +93,6 @@ class Folder:
         if node.op_type != "CastLike" or node.input[0] in self.constants:
             return node.op_type == "Cast" and attributes["to"] in FLOATS
         return node.input[1] not in self.constants or self.constants[node.input[1]].dtype == np.float32
-
-    def _shape(self, name: str) -> Shape:
-        return self.constants[name].shape if name in self.constants else self.shapes[name]
 
     def _hold(self, name: str, value: np.ndarray) -> None:
         value = np.asarray(value)
@@ -103,10 +120,14 @@ class Folder:
                 settings.append(numpy_helper.from_array(value, name))
             else:
                 kind = TensorProto.FLOAT if value is None else helper.np_dtype_to_tensor_dtype(value.dtype)
-                inputs.append(helper.make_tensor_value_info(name, kind, self._shape(name)))
+                inputs.append(helper.make_tensor_value_info(name, kind, self.shape(name)))
         outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
         graph = helper.make_graph([node], "node", inputs, outputs, settings)
         return helper.make_model(graph, opset_imports=self._model.opset_import)
+
+
+def opset_of(model: onnx.ModelProto) -> int:
+    return max(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
 
 
 def needed(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> list[onnx.NodeProto]:

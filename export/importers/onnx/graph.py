@@ -9,12 +9,13 @@ import onnx.inliner
 from onnx import TensorProto, helper, numpy_helper
 
 from export.importers.assemble import Converted
-from export.importers.onnx.folding import Folder, needed
+from export.importers.onnx.folding import Folder, needed, opset_of
 from runtime.errors import ModelError
 from runtime.model.patch_graph import Shape
 
 OPSET = 17
-_MOVES = ("Transpose", "Reshape", "Squeeze", "Unsqueeze", "Slice", "Concat")
+PATCH = "slabseg_patch"
+_MOVES = ("Transpose", "Reshape", "Squeeze", "Unsqueeze", "Slice", "Concat", "Gather", "Split", "Resize")
 
 
 @dataclass(frozen=True)
@@ -45,26 +46,21 @@ class FixedGraph:
     """The model's first output, for one `layout`. Its `activation` is the softmax or sigmoid it ends in, if any."""
 
     def __init__(self, model: onnx.ModelProto, layout: Layout) -> None:
-        self._layout, self._source = layout, only_input(model).name
+        self._layout, given = layout, layout.shape(layout.channels)
         try:
-            model = _at_our_opset(model)
-            del model.graph.output[1:]  # The rest are for deep supervision.
-            folder = Folder(model, self._source, layout.shape(layout.channels))
-            self._target = folder.name_of(model.graph.output[0].name)
-            found = folder.shapes[self._target]
+            self._folder = Folder(_at_our_opset(model), PATCH, (1, layout.channels, *layout.size))
+            self._target = self._folder.read(only_input(model).name, fed_by=self._entrance())
+            found = self._folder.shape(self._target)
         except (ModelError, MemoryError):
             raise
         except Exception as error:  # ONNX has no one kind of error.
-            given = list(layout.shape(layout.channels))
-            raise ModelError(f"the network cannot take a patch of shape {given}: {error}") from error
+            raise ModelError(f"the network cannot take a patch of shape {list(given)}: {error}") from error
         self.classes = found[-1 if layout.channels_last else 1] if len(found) > 1 else 0
-        if found != layout.shape(self.classes):
+        if found != layout.shape(self.classes) or self._target in self._folder.constants:
             raise ModelError(
-                f"the network returns the shape {list(found)} for {list(layout.shape(layout.channels))},"
-                " but must score each class at each voxel"
+                f"the network returns the shape {list(found)} for {list(given)}, but must score each class at each voxel"
             )
-        self._opset, self._constants = _opset(model), folder.constants
-        self._nodes = needed(folder.nodes, [self._target])
+        self._makers = {name: node for node in self._folder.nodes for name in node.output}
         self.activation = self._last_activation()
         self._head = self._linear_head()
 
@@ -76,64 +72,53 @@ class FixedGraph:
     def converted(self, run: Callable[[np.ndarray], np.ndarray], order: Sequence[int] | None = None) -> Converted:
         """`run` is the source network, in its own layout. The classes may be put in another `order`."""
         layout, picked = self._layout, list(order or range(self.classes))
-        nodes, constants = list(self._nodes), dict(self._constants)
-
-        def step(kind: str, source: str, *setting: Sequence[int], **attributes: object) -> onnx.NodeProto:
-            name = f"slabseg_{kind}_{len(nodes)}"
-            settings = {f"{name}_setting": np.array(values, np.int64) for values in setting}
-            constants.update(settings)
-            return helper.make_node(kind, [source, *settings], [name], **attributes)  # type: ignore[arg-type]
-
-        def then(kind: str, source: str, *setting: Sequence[int], **attributes: object) -> str:
-            nodes.append(step(kind, source, *setting, **attributes))
-            return nodes[-1].output[0]
-
-        last = self._target if self._head is None else nodes.pop().input[0]
-        body, start = len(nodes), "slabseg_patch"
-        first = then("Transpose", start, perm=(0, 2, 3, 4, 1)) if layout.channels_last else start
-        if layout.flat is not None:
-            first = then("Reshape", first, layout.shape(layout.channels))
-        nodes[:] = [*nodes[body:], *(_renamed(node, self._source, first) for node in nodes[:body])]
-        if layout.flat is not None:
-            last = then("Reshape", last, (1, *layout.size, -1) if layout.channels_last else (1, -1, *layout.size))
-        if layout.channels_last:
-            last = then("Transpose", last, perm=(0, 4, 1, 2, 3))
+        last = self._exit(self._target if self._head is None else self._makers[self._target].input[0])
         if self._head is None and picked != list(range(self.classes)):
-            last = then("Gather", last, picked, axis=1)
+            last = self._folder.write("Gather", last, picked, axis=1)
         return Converted(
-            graph=self._model(nodes, constants, start, last),
+            graph=self._model(last),
             source=lambda patch: layout.from_network(run(layout.to_network(patch))).astype(np.float32)[:, picked],
             head=None if self._head is None else self._head[picked],
         )
 
-    def _model(self, nodes: list[onnx.NodeProto], constants: dict, start: str, last: str) -> onnx.ModelProto:
+    def _entrance(self) -> str:
+        layout, write = self._layout, self._folder.write
+        name = write("Transpose", PATCH, perm=(0, 2, 3, 4, 1)) if layout.channels_last else PATCH
+        return name if layout.flat is None else write("Reshape", name, layout.shape(layout.channels))
+
+    def _exit(self, name: str) -> str:
+        layout, write = self._layout, self._folder.write
+        if layout.flat is not None:
+            name = write("Reshape", name, (1, *layout.size, -1) if layout.channels_last else (1, -1, *layout.size))
+        return write("Transpose", name, perm=(0, 4, 1, 2, 3)) if layout.channels_last else name
+
+    def _model(self, last: str) -> onnx.ModelProto:
+        nodes, constants = needed(self._folder.nodes, [last]), self._folder.constants
         used = dict.fromkeys(name for node in nodes for name in node.input if name in constants)
-        ends = [[helper.make_tensor_value_info(name, TensorProto.FLOAT, None)] for name in (start, last)]
+        ends = [[helper.make_tensor_value_info(name, TensorProto.FLOAT, None)] for name in (PATCH, last)]
         tensors = [numpy_helper.from_array(constants[name], name) for name in used]
-        opsets = [helper.make_opsetid("", self._opset)]
+        opsets = [helper.make_opsetid("", self._folder.opset)]
         graph = helper.make_graph(nodes, "network", ends[0], ends[1], tensors)
         return helper.make_model(graph, opset_imports=opsets, ir_version=helper.find_min_ir_version_for(opsets))
 
     def _last_activation(self) -> str | None:
-        makers = {name: node for node in self._nodes for name in node.output}
-        node = makers.get(self._target)
-        while node and node.op_type in _MOVES:
-            node = makers.get(node.input[0])
-        return node.op_type.lower() if node and node.op_type in ("Softmax", "Sigmoid") else None
+        kinds, name = [], self._target
+        while node := self._makers.get(name):
+            kinds += [node.op_type] * (node.op_type not in _MOVES)
+            name = node.input[0]
+        if kinds[:2] == ["Div", "Exp"]:  # Keras spells its softmax out.
+            return "softmax"
+        return kinds[0].lower() if kinds[:1] in (["Softmax"], ["Sigmoid"]) else None
 
     def _linear_head(self) -> np.ndarray | None:
-        last = self._nodes[-1] if self._nodes else None
-        if not last or last.op_type != "Conv" or not all(name in self._constants for name in last.input[1:]):
+        last, constants = self._makers.get(self._target), self._folder.constants
+        if not last or last.op_type != "Conv" or not all(name in constants for name in last.input[1:]):
             return None
-        weights, *bias = (self._constants[name] for name in last.input[1:])
-        plain = {"pads": 0, "strides": 1, "group": 1}
-        if any(
-            np.any(np.not_equal(helper.get_attribute_value(a), plain[a.name]))
-            for a in last.attribute
-            if a.name in plain
-        ):
-            return None
-        if self._layout.channels_last or max(weights.shape[2:]) > 1 or weights.shape[1] >= self.classes:
+        weights, *bias = (constants[name] for name in last.input[1:])
+        # A kernel of one voxel that keeps the size, and reads every feature, has no stride, padding or groups.
+        is_pointwise = max(weights.shape[2:]) == 1
+        is_pointwise &= self._folder.shape(last.input[0]) == self._layout.shape(weights.shape[1])
+        if not is_pointwise or self._layout.channels_last or weights.shape[1] >= self.classes:
             return None
         return np.column_stack([weights.reshape(self.classes, -1), *(bias or [np.zeros(self.classes, np.float32)])])
 
@@ -146,17 +131,9 @@ def only_input(model: onnx.ModelProto) -> onnx.ValueInfoProto:
     return inputs[0]
 
 
-def _opset(model: onnx.ModelProto) -> int:
-    return max(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
-
-
 def _at_our_opset(model: onnx.ModelProto) -> onnx.ModelProto:
     """A copy without functions. Later opsets stay as they are, since every backend reads them."""
     model = onnx.inliner.inline_local_functions(model)
+    del model.graph.output[1:]  # The rest are for deep supervision.
     model.ir_version = max(model.ir_version, 4)  # Before that, each weight had to be an input too.
-    return onnx.version_converter.convert_version(model, OPSET) if _opset(model) < OPSET else model
-
-
-def _renamed(node: onnx.NodeProto, old: str, new: str) -> onnx.NodeProto:
-    node.input[:] = [new if name == old else name for name in node.input]
-    return node
+    return onnx.version_converter.convert_version(model, OPSET) if opset_of(model) < OPSET else model
