@@ -5,9 +5,13 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 import yaml
+from hypothesis import given, strategies
 
 from runtime import Segmenter
+from runtime.model.steps import Resample
+from runtime.pipeline.patches.resampling import Regridding
 from tests import bundles
 from tests.bundles import (
     ARGMAX,
@@ -98,6 +102,25 @@ def test_each_transform_and_window(tmp_path, weights, case):
     assert_same_mask(tmp_path, config_for(**SAME_NETWORK[case]), weights)
 
 
+@given(
+    count=strategies.integers(2, 400),
+    mm=strategies.sampled_from([0.5, 0.7, 0.75, 1, 1.25, 1.5, 2.5, 3, 5]),
+    wanted=strategies.sampled_from([0.5, 0.8, 1, 1.5, 2, 3]),
+)
+def test_the_nearest_voxel_is_monais_even_halfway_between_two(count, mm, wanted):
+    bundles.need_monai()
+    from monai.data import MetaTensor
+    from monai.transforms import Spacing
+
+    mm, spacing = float(np.float32(mm)), Spacing((wanted, 1, 1), mode="nearest")
+    numbered = torch.arange(count).float().view(1, -1, 1, 1).repeat(1, 1, 3, 3)
+    there = spacing(MetaTensor(numbered, affine=torch.tensor(np.diag([mm, 1, 1, 1]))))
+    ours = Regridding(Resample((wanted, 1, 1), align="origin"), (count, 3, 3), (mm, 1, 1))
+    assert ours.nearest(ours.there(0)).tolist() == there[0, :, 1, 1].tolist()
+    there[:] = torch.arange(there.shape[1]).view(-1, 1, 1)
+    assert ours.nearest(ours.back(0)).tolist() == spacing.inverse(there)[0, :, 1, 1].tolist()
+
+
 def test_a_2d_network_runs_slice_by_slice(tmp_path):
     bundles.need_monai()
     network, inferer = UNET | {"spatial_dims": 2}, {"_target_": "SliceInferer", "roi_size": [32, 24], "spatial_dim": 2}
@@ -166,7 +189,7 @@ def test_the_published_spleen_bundle(tmp_path, shared):
 
 def test_the_published_whole_body_bundle_blends_features_for_its_104_labels(tmp_path, shared):
     config, metadata, intensities = published(shared, "wholeBody_ct_segmentation", **SMALL_SEGRESNET)
-    network = trained(built(config["network_def"]), intensities, steps=50)
+    network = trained(built(config["network_def"]), intensities, classes=105, steps=50)
     result = assert_same_mask(tmp_path, config, network.state_dict(), metadata=metadata)
     assert (len(result.organs), result.organs[-1].name) == (104, "urinary_bladder")
     assert Segmenter(tmp_path / "model.slabseg").model.spec.patches.parts[0].features == 8
@@ -199,7 +222,7 @@ def test_the_published_brats_bundle_ranks_its_regions(tmp_path, shared, capsys):
 
 def test_the_published_prostate_bundle_takes_the_nearest_label_and_says_so(tmp_path, shared, capsys):
     config, metadata, intensities = published(
-        shared, "prostate_mri_anatomy", channels=[4, 8], strides=[2], num_res_units=1
+        shared, "prostate_mri_anatomy", dropout=0, channels=[8, 16], strides=[2], num_res_units=1
     )
     network = trained(built(config["network_def"]), intensities, targets=lambda x: [x % 2 == 0, x == 1, x == 3])
     files = [scan_file(tmp_path, change=lambda voxels: voxels + 1000, spacing=(0.71, 0.43, 0.41))]

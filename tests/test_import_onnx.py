@@ -280,7 +280,7 @@ def test_rewritten_operators_compute_the_same(body, opset):
 def test_the_nnunet_pipeline_is_that_of_an_imported_nnunet(tmp_path, one_layer):
     oracles.need_oracles()
     plans, data_set = oracles.plans_for(), oracles.data_set_for()
-    folder = oracles.write_results(tmp_path, plans, data_set, [oracles.train(tmp_path, plans, data_set, steps=1)])
+    folder = oracles.write_results(tmp_path / "results", plans, data_set, [oracles.train(tmp_path, plans, data_set, steps=1)])
     path = described(tmp_path, pipeline='"nnunet"', spacing=2, mirror='"xyz"')
     path.write_text(path.read_text().partition("clip")[0] + "clip = [-300, 290]\nmean = 60\nstd = 150")
     models = imported(folder, tmp_path / "a.slabseg"), imported(one_layer, tmp_path / "b.slabseg", "--describe", path)

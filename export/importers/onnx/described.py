@@ -50,7 +50,7 @@ def _described(model: onnx.ModelProto, description: Description, source: Path) -
     steps, by_scores = steps_of(description, layout, rules), description.resample_back == "scores"
     activated = description.probabilities or bool(graph.activation)
     part = Part(
-        window=window_of(description, layout),
+        window=window_of(description, layout, activated=activated),
         values=values,
         steps=steps if by_scores else (),
         activation=activation,

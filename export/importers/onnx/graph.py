@@ -58,7 +58,8 @@ class FixedGraph:
         self.classes = found[-1 if layout.channels_last else 1] if len(found) > 1 else 0
         if found != layout.shape(self.classes) or self._target in self._folder.constants:
             raise ModelError(
-                f"the network returns the shape {list(found)} for {list(given)}, but must score each class at each voxel"
+                f"the network returns the shape {list(found)} for {list(given)},"
+                " but must score each class at each voxel"
             )
         self._makers = {name: node for node in self._folder.nodes for name in node.output}
         self.activation = self._last_activation()

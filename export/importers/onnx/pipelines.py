@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from export.importers.nnunet.plans import THICK_RATIO
+from export.importers.nnunet.trained import QUANTUM
 from export.importers.onnx.description import Description
 from export.importers.onnx.graph import Layout
 from runtime.model.patches import MONAI_LEAST_WEIGHT, Window
@@ -22,7 +23,7 @@ def steps_of(description: Description, layout: Layout, rules: Sequence[Intensity
     return turn, *resample, Normalise(tuple(rules)), *crop
 
 
-def window_of(description: Description, layout: Layout) -> Window:
+def window_of(description: Description, layout: Layout, *, activated: bool) -> Window:
     window = Window(
         size=layout.size,
         step=(1 - description.overlap,) * 3,
@@ -30,6 +31,8 @@ def window_of(description: Description, layout: Layout) -> Window:
     )
     if description.pipeline == "monai":
         window = replace(window, spread="fixed", symmetric=True, floor=MONAI_LEAST_WEIGHT)
+    elif description.pipeline == "nnunet" and not activated:
+        window = replace(window, floor=QUANTUM, quantum=QUANTUM)
     return window if description.blending == "gaussian" else replace(window, sigma=None)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from runtime.errors import ScanError
 from runtime.model.steps import Resample
 from runtime.pipeline.grid import Taps
+from runtime.pipeline.patches.halves import monai_positions
 from runtime.pipeline.patches.volumes import Box, Volume
 from runtime.scan import MAX_VOXELS
 
@@ -37,14 +38,19 @@ class Regridding:
 
     def there(self, axis: int) -> np.ndarray:
         """Where the new grid's voxels lie in the old one."""
-        return self._positions(self.shape[axis], self._old_shape[axis], self.spacing[axis] / self._old_spacing[axis])
+        return self._positions(self.shape[axis], self._old_shape[axis], self._ratio(axis))
 
     def back(self, axis: int) -> np.ndarray:
-        return self._positions(self._old_shape[axis], self.shape[axis], self._old_spacing[axis] / self.spacing[axis])
+        own = self._old_spacing[axis]
+        return self._positions(self._old_shape[axis], self.shape[axis], own * (1 / (own * self._ratio(axis))))
 
     def nearest(self, positions: np.ndarray) -> np.ndarray:
         """SciPy rounds halves up, and PyTorch to even."""
         return np.rint(positions) if self.step.align == "origin" else np.floor(positions + 0.5)
+
+    def _ratio(self, axis: int) -> float:
+        """By a reciprocal, there and back, to get the last digit that MONAI gets."""
+        return self.spacing[axis] * (1 / self._old_spacing[axis])
 
     def _spacing(self, axis: int) -> float:
         own, wanted, size = self._old_spacing[axis], self.step.spacing[axis], self.step.size[axis]
@@ -54,7 +60,7 @@ class Regridding:
 
     def _size(self, count: int, mm: float, wanted_mm: float) -> int:
         if self.step.align == "origin":
-            return round((count - 1) * mm / wanted_mm + 1)
+            return round(mm * (1 / wanted_mm) * (count - 1) + 1)
         return max(1, round(mm / wanted_mm * count))
 
     def _positions(self, count: int, other_count: int, ratio: float) -> np.ndarray:
@@ -63,7 +69,7 @@ class Regridding:
             return other_count / count * (index + 0.5) - 0.5
         if self.step.align == "corners":
             return index * ((other_count - 1) / max(count - 1, 1))
-        return (index * ratio).clip(0, other_count - 1)
+        return monai_positions(count, other_count, ratio)
 
     def _thick_axis(self, source: Sequence[float], target: Sequence[float]) -> int | None:
         """The source's spacing decides if it is uneven enough, and otherwise the target's. Two thick axes are none."""
