@@ -224,7 +224,9 @@ def test_the_published_prostate_bundle_takes_the_nearest_label_and_says_so(tmp_p
     config, metadata, intensities = published(
         shared, "prostate_mri_anatomy", dropout=0, channels=[8, 16], strides=[2], num_res_units=1
     )
-    network = trained(built(config["network_def"]), intensities, targets=lambda x: [x % 2 == 0, x == 1, x == 3])
+    network = trained(
+        built(config["network_def"]), intensities, targets=lambda x: [x % 2 == 0, x == 1, x == 3], steps=160
+    )
     files = [scan_file(tmp_path, change=lambda voxels: voxels + 1000, spacing=(0.71, 0.43, 0.41))]
     model = imported(
         write_bundle(tmp_path / "a", config, network.state_dict(), metadata), tmp_path / "a.slabseg", "--trust-bundle"

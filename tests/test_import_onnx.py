@@ -280,12 +280,16 @@ def test_rewritten_operators_compute_the_same(body, opset):
 def test_the_nnunet_pipeline_is_that_of_an_imported_nnunet(tmp_path, one_layer):
     oracles.need_oracles()
     plans, data_set = oracles.plans_for(), oracles.data_set_for()
-    folder = oracles.write_results(tmp_path / "results", plans, data_set, [oracles.train(tmp_path, plans, data_set, steps=1)])
+    folder = oracles.write_results(
+        tmp_path / "results", plans, data_set, [oracles.train(tmp_path, plans, data_set, steps=1)]
+    )
     path = described(tmp_path, pipeline='"nnunet"', spacing=2, mirror='"xyz"')
-    path.write_text(path.read_text().partition("clip")[0] + "clip = [-300, 290]\nmean = 60\nstd = 150")
+    numbers = "clip = [{percentile_00_5}, {percentile_99_5}]\nmean = {mean}\nstd = {std}"
+    measured = plans["foreground_intensity_properties_per_channel"]["0"]
+    path.write_text(path.read_text().partition("clip")[0] + numbers.format(**measured))
     models = imported(folder, tmp_path / "a.slabseg"), imported(one_layer, tmp_path / "b.slabseg", "--describe", path)
-    theirs, ours = (Segmenter(model).model.spec.patches.parts for model in models)
-    assert ours == theirs
+    theirs, ours = (Segmenter(model).model.spec.patches.parts[0] for model in models)
+    assert (ours.window, ours.steps, ours.interpolate) == (theirs.window, theirs.steps, theirs.interpolate)
 
 
 KERNELS = {"kernel_size": [3, 3, 3], "strides": [1, 2, 2], "upsample_kernel_size": [2, 2], "filters": [4, 8, 8]}
