@@ -48,6 +48,8 @@ def to_model_file(
 
 def from_model(model: Model) -> tuple[Network, NetworkConfig]:
     """The network in a model file, with its batch norm folded."""
+    if model.spec.patches:
+        raise ModelError(f"the {model.spec.name} model was imported, so it cannot be exported again or fine-tuned")
     try:
         config = NetworkConfig(**model.network)
         with torch.device("meta"):  # Takes no memory, whatever size the manifest claims.

@@ -83,11 +83,11 @@ def test_the_dense_unet_graph_saves_a_quarter_of_the_work(paper_dense_unet):
 def test_the_sensor3d_graph_shares_work_between_slices():
     model = Model.from_bytes(to_model_file(*untrained("sensor3d", width=16), "")[0])
     config = from_model(model)[1]
-    # As the paper's code does, the plain network also convolves each LSTM's initial state of zeros.
+    plain = network_flops(config, (3, 128, 128))
+    # The paper's count also has the convolutions of each LSTM's initial state of zeros, which our network never runs.
     zero_states = 2 * 2 * 9 * (4 * 128 * 128 * 16**2 + 4 * 16 * 16 * 128**2)
-    plain = network_flops(config, (3, 128, 128)) + zero_states
-    assert 16 * plain == pytest.approx(156e9, rel=0.01)
-    assert graph_flops(model.graph("fp32"), (18, 128, 128)) / 16 <= 0.65 * plain
+    assert 16 * (plain + zero_states) == pytest.approx(156e9, rel=0.01)
+    assert graph_flops(model.graph("fp32"), (18, 128, 128)) / 16 <= 0.72 * plain
 
 
 @pytest.mark.parametrize("gain", [3e4, 1e7, np.nan])

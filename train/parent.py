@@ -24,8 +24,7 @@ REHEARSED = ("augmentation", "phantom_share", "half_scale_share", "lookalike_sha
 def inherit(parent: Model, dataset: Dataset, chosen: dict[str, Any]) -> dict[str, Any]:
     """The `chosen` settings, over the parent's."""
     spec = parent.spec
-    if spec.patches:
-        raise TrainingError(f"the {spec.name} model was imported; fine-tune it with the tool that trained it")
+    network = asdict(from_model(parent)[1])
     if spec.channel_modalities not in (("any",) * len(dataset.modalities), dataset.modalities):
         raise TrainingError(
             f"the {spec.name} model is for {' + '.join(spec.channel_modalities)}, but dataset.json says"
@@ -34,7 +33,6 @@ def inherit(parent: Model, dataset: Dataset, chosen: dict[str, Any]) -> dict[str
     ours, theirs = tuple(dataset.channels), spec.channel_names
     if ours != theirs and sorted(ours) == sorted(theirs):
         raise TrainingError(f"the {spec.name} model takes its channels in this order: {', '.join(theirs)}")
-    network = asdict(from_model(parent)[1])
     del network["classes"], network["channels"]
     for name, value in network.items():
         if name != "batch_norm" and chosen.get(name, value) != value:
