@@ -92,7 +92,7 @@ def built(entry, seed=0):
     return ConfigParser({"entry": copy.deepcopy(entry)}).get_parsed_content("entry")
 
 
-def trained(network, intensities=(WINDOW,), *, channels=lambda x: [x], targets=None, classes=4, steps=70, flat=False):
+def trained(network, intensities=(WINDOW,), *, channels=lambda x: [x], targets=None, steps=250, flat=False):
     """On the phantom, as [x, y, z]. `targets` makes a sigmoid's from its labels."""
     voxels, labels = (array.T for array in trunk())
     data = {"image": torch.tensor(np.stack(channels(voxels)), dtype=torch.float32)}
@@ -100,12 +100,12 @@ def trained(network, intensities=(WINDOW,), *, channels=lambda x: [x], targets=N
         data = built(transform | {"keys": "image"})(data)
     image, truth = torch.tensor(np.asarray(data["image"])), np.stack(targets(labels)) if targets else labels
     truth = torch.tensor(truth, dtype=torch.float32 if targets else torch.int64)
-    weights = torch.tensor([1.0, 1, 4, 2, *[1] * (classes - 4)])
-    loss = torch.nn.BCEWithLogitsLoss() if targets else torch.nn.CrossEntropyLoss(weights)
+    loss = torch.nn.BCEWithLogitsLoss() if targets else torch.nn.CrossEntropyLoss()
     optimiser, random = torch.optim.Adam(network.parameters(), 0.03), np.random.default_rng(0)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
     for _ in range(steps):
         corners = random.integers(0, np.subtract(labels.shape, 16), (4, 3))
+        corners[1] = random.integers(0, 2, 3) * np.subtract(labels.shape, 16)  # Mostly air.
         corners[0] = random.choice(np.argwhere(labels == 2)) - 8  # The lesion is too small to be left to chance.
         boxes = [(..., slice(x, x + 16), slice(y, y + 16), slice(z, z + 16)) for x, y, z in corners]
         patches, wanted = (torch.stack([volume[box] for box in boxes]) for volume in (image, truth))

@@ -132,7 +132,7 @@ def test_a_compiled_deeply_supervised_network_with_one_sigmoid(tmp_path):
     bundles.need_monai()
     network = {"_target_": "SegResNetDS", "init_filters": 4, "out_channels": 1, "blocks_down": [1, 1], "dsdepth": 2}
     network |= {"norm": ["GROUP", {"num_groups": 2}], "act": "MISH"}
-    weights = trained(built(network), targets=lambda labels: [labels == 1]).state_dict()
+    weights = trained(built(network), targets=lambda labels: [labels == 1], steps=70).state_dict()
     after = on_scores("Activationsd", sigmoid=True), on_scores("AsDiscreted", threshold=0.6), inverted(nearest=True)
     root = write_bundle(tmp_path / "plain", config_for(after=after, network=network), weights)
     compiled = {"state_dict": {f"_orig_mod.{name}": value for name, value in weights.items()}, "epoch": 3}
@@ -189,7 +189,7 @@ def test_the_published_spleen_bundle(tmp_path, shared):
 
 def test_the_published_whole_body_bundle_blends_features_for_its_104_labels(tmp_path, shared):
     config, metadata, intensities = published(shared, "wholeBody_ct_segmentation", **SMALL_SEGRESNET)
-    network = trained(built(config["network_def"]), intensities, classes=105, steps=50)
+    network = trained(built(config["network_def"]), intensities, steps=50)
     result = assert_same_mask(tmp_path, config, network.state_dict(), metadata=metadata)
     assert (len(result.organs), result.organs[-1].name) == (104, "urinary_bladder")
     assert Segmenter(tmp_path / "model.slabseg").model.spec.patches.parts[0].features == 8
@@ -203,7 +203,7 @@ def test_the_published_brats_bundle_ranks_its_regions(tmp_path, shared, capsys):
         intensities,
         channels=lambda voxels: [contrast(voxels) for contrast in contrasts],
         targets=lambda labels: [np.isin(labels, (1, 2)), labels > 0, labels == 2],
-        steps=70,
+        steps=130,
     )
     files = [scan_file(tmp_path, change=contrast, name=str(number)) for number, contrast in enumerate(contrasts)]
     result = assert_same_mask(tmp_path, config, network.state_dict(), files, metadata)
@@ -224,9 +224,7 @@ def test_the_published_prostate_bundle_takes_the_nearest_label_and_says_so(tmp_p
     config, metadata, intensities = published(
         shared, "prostate_mri_anatomy", dropout=0, channels=[8, 16], strides=[2], num_res_units=1
     )
-    network = trained(
-        built(config["network_def"]), intensities, targets=lambda x: [x % 2 == 0, x == 1, x == 3], steps=160
-    )
+    network = trained(built(config["network_def"]), intensities, targets=lambda x: [x % 2 == 0, x == 1, x == 3])
     files = [scan_file(tmp_path, change=lambda voxels: voxels + 1000, spacing=(0.71, 0.43, 0.41))]
     model = imported(
         write_bundle(tmp_path / "a", config, network.state_dict(), metadata), tmp_path / "a.slabseg", "--trust-bundle"

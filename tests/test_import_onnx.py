@@ -154,7 +154,7 @@ def test_a_2d_network_with_channels_last(tmp_path, case):
     [
         {"pipeline": '"nnunet"', "mirror": '"x"', "values": "[1, 2, 3]"},
         {"spacing": None, "resize": "true", "patch": "[32, 40, 48]"},
-        {"spacing": 2, "resample_back": '"labels"', "resampling": '"cubic"', "crop_margin": 12},
+        {"spacing": 2, "resample_back": '"labels"', "resampling": '"cubic"', "crop_margin": 2},
     ],
 )
 def test_other_pipelines_find_the_phantoms_organs(tmp_path, network, changes):
