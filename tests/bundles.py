@@ -92,8 +92,8 @@ def built(entry, seed=0):
     return ConfigParser({"entry": copy.deepcopy(entry)}).get_parsed_content("entry")
 
 
-def trained(network, intensities=(WINDOW,), *, channels=lambda x: [x], targets=None, steps=250, flat=False):
-    """On the phantom, as [x, y, z]. `targets` makes a sigmoid's from its labels."""
+def trained(network, intensities=(WINDOW,), *, channels=lambda x: [x], targets=None, steps=250, flat=False, air=True):
+    """On the phantom, as [x, y, z]. `targets` makes a sigmoid's from its labels. With `air`, it also sees corners."""
     voxels, labels = (array.T for array in trunk())
     data = {"image": torch.tensor(np.stack(channels(voxels)), dtype=torch.float32)}
     for transform in intensities:
@@ -105,7 +105,8 @@ def trained(network, intensities=(WINDOW,), *, channels=lambda x: [x], targets=N
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
     for _ in range(steps):
         corners = random.integers(0, np.subtract(labels.shape, 16), (4, 3))
-        corners[1] = random.integers(0, 2, 3) * np.subtract(labels.shape, 16)  # Mostly air.
+        if air:
+            corners[1] = random.integers(0, 2, 3) * np.subtract(labels.shape, 16)
         corners[0] = random.choice(np.argwhere(labels == 2)) - 8  # The lesion is too small to be left to chance.
         boxes = [(..., slice(x, x + 16), slice(y, y + 16), slice(z, z + 16)) for x, y, z in corners]
         patches, wanted = (torch.stack([volume[box] for box in boxes]) for volume in (image, truth))

@@ -203,7 +203,8 @@ def test_the_published_brats_bundle_ranks_its_regions(tmp_path, shared, capsys):
         intensities,
         channels=lambda voxels: [contrast(voxels) for contrast in contrasts],
         targets=lambda labels: [np.isin(labels, (1, 2)), labels > 0, labels == 2],
-        steps=130,
+        steps=70,
+        air=False,
     )
     files = [scan_file(tmp_path, change=contrast, name=str(number)) for number, contrast in enumerate(contrasts)]
     result = assert_same_mask(tmp_path, config, network.state_dict(), files, metadata)

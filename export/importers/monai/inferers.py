@@ -3,7 +3,7 @@
 from typing import Any
 
 from export.importers.monai.config import Component
-from export.importers.monai.translation import per_axis, translate
+from export.importers.monai.translation import listed, per_axis, translate
 from runtime.errors import ModelError
 from runtime.model.checks import require
 from runtime.model.patches import MONAI_LEAST_WEIGHT, Window
@@ -19,8 +19,8 @@ def window_of(inferer: Any, steps: list[Step]) -> tuple[Window, int | None]:
         return translate(inferer, _sliding), None
     if isinstance(inferer, Component) and name == "SliceInferer":
         arguments = dict(inferer.arguments)
-        flat, size = arguments.pop("spatial_dim", 0), arguments.get("roi_size")
-        require(isinstance(size, list | tuple) and len(size) == 2, "SliceInferer needs a roi_size of two numbers")
+        flat, size = arguments.pop("spatial_dim", 0), listed(arguments.get("roi_size"))
+        require(len(size) == 2, "SliceInferer needs a roi_size of two numbers")
         arguments["roi_size"] = [*size[:flat], 1, *size[flat:]]
         return translate(Component("SlidingWindowInferer", arguments), _sliding), flat
     if name != "SimpleInferer":

@@ -5,7 +5,8 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import monai
+import monai.inferers
+import monai.transforms
 
 from export.importers.monai.config import Component, explained
 from runtime.errors import ModelError
@@ -44,7 +45,7 @@ def transforms_in(entry: Any) -> Iterator[Component]:
 
 
 def listed(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) or getattr(value, "ndim", 0) else [value]
+    return list(value) if isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0 else [value]
 
 
 def per_axis(value: Any, axes: int = 3) -> tuple[Any, ...]:

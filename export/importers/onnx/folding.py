@@ -94,7 +94,7 @@ class Folder:
             return node.op_type == "Cast" and attributes["to"] in FLOATS
         return node.input[1] not in self.constants or self.constants[node.input[1]].dtype == np.float32
 
-    def _hold(self, name: str, value: np.ndarray) -> None:
+    def _hold(self, name: str, value: Any) -> None:
         value = np.asarray(value)
         is_float = helper.np_dtype_to_tensor_dtype(value.dtype) in FLOATS
         self.constants[name] = value.astype(np.float32, copy=False) if is_float else value
