@@ -107,7 +107,7 @@ def fullres(tmp_path_factory):
     plans, data_set, checkpoint = stand_in(
         root, patch=(128, 128, 128), stages=6, mm=(2.0, 1.5, 1.5), classes=14, intensities=INTENSITIES
     )
-    folder = oracles.write_results(root, plans, data_set, [checkpoint])
+    folder = oracles.write_results(root / "results", plans, data_set, [checkpoint])
     return folder, oracles.imported(folder, root / "model.slabseg", "--no-mirroring")
 
 

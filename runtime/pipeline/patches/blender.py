@@ -38,7 +38,7 @@ class Blender:
     """A patch is named by its number along each axis. `paint` is called from the `workers`, for separate cells."""
 
     def __init__(self, part: Part, prepared: Prepared, paint: Paint, workers: Executor) -> None:
-        self._part, self._paint, self._workers = part, paint, workers
+        self._part, self._paint, self.workers = part, paint, workers
         size = part.window.size
         self.starts = [patch_starts(part.window, axis, length) for axis, length in enumerate(prepared.shape)]
         rows = max(16, CELL_VALUES // (size[2] * max(part.outputs, len(part.values))))
@@ -64,7 +64,7 @@ class Blender:
         source.flags.writeable = False  # One compiled version serves every backend's buffers.
         cells = product(*(under[number] for under, number in zip(self._under, patch, strict=True)))
         # Every worker must be done with the lane's buffer before a failure is passed on.
-        tasks = [self._workers.submit(partial(self._add_to, cell, patch, mirrored, source)) for cell in cells]
+        tasks = [self.workers.submit(partial(self._add_to, cell, patch, mirrored, source)) for cell in cells]
         for error in [task.exception() for task in tasks]:
             if error:
                 raise error

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from runtime.pipeline.kernels import kernel
 from runtime.pipeline.kernels.components import PIECE, START, STOP, ComponentFinder, Components
 from runtime.pipeline.patches.orientation import Axes
 from runtime.pipeline.patches.prepare import Route
@@ -50,10 +51,8 @@ class EnlargedFinder(ComponentFinder):
     def finish(self) -> Components:
         label, size, low, high = super().finish()
         along_z, along_y, along_x = self._enlargement.edges
-        runs = self._runs[: self._row_starts[-1]]
-        voxels = np.repeat(np.outer(np.diff(along_z), np.diff(along_y)), np.diff(self._row_starts))
-        voxels *= along_x[runs[:, STOP]] - along_x[runs[:, START]]
-        size[:] = np.bincount(self._owner[runs[:, PIECE]], voxels, len(size))
+        size[:] = 0
+        _count_voxels(self._runs, self._row_starts, self._owner, along_z, along_y, along_x, size)
         for axis, edges in enumerate((along_z - self._first_slice, along_y, along_x)):
             low[:, axis], high[:, axis] = edges[low[:, axis]], edges[high[:, axis] + 1] - 1
         return Components(label.astype(np.uint8), size, low, high)
@@ -62,3 +61,21 @@ class EnlargedFinder(ComponentFinder):
         if unwanted.any():
             super().erase(unwanted)
             self._enlargement.write(self._mask, self._enlarged, is_zeroed=False)
+
+
+@kernel
+def _count_voxels(
+    runs: np.ndarray,
+    row_starts: np.ndarray,
+    owner: np.ndarray,
+    along_z: np.ndarray,
+    along_y: np.ndarray,
+    along_x: np.ndarray,
+    size: np.ndarray,
+) -> None:
+    height = len(along_y) - 1
+    for row in range(len(row_starts) - 1):
+        z, y = row // height, row % height
+        rows = (along_z[z + 1] - along_z[z]) * (along_y[y + 1] - along_y[y])
+        for run in range(row_starts[row], row_starts[row + 1]):
+            size[owner[runs[run, PIECE]]] += rows * (along_x[runs[run, STOP]] - along_x[runs[run, START]])

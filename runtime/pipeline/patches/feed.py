@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor
 from functools import partial
 from itertools import combinations, product
 
@@ -32,7 +33,7 @@ def patch_jobs(
         )
         box = [range(starts[axis][first[axis]], starts[axis][last[axis]] + window.size[axis]) for axis in range(3)]
         with timings.stage("preprocess"):
-            row = [_padded(channel, box, window) for channel in channels]
+            row = [_padded(channel, box, window, blender.workers) for channel in channels]
         for backend, number, mirrored in product(folds, along_row, flips):
             offset = starts[inner][number] - box[inner].start
             cut = (*[slice(None)] * inner, slice(offset, offset + window.size[inner]))
@@ -47,10 +48,10 @@ def _overlap(starts: Sequence[int], length: int) -> int:
     return length - (starts[1] - starts[0]) if starts[1:] else 0
 
 
-def _padded(channel: Volume, box: Sequence[range], window: Window) -> np.ndarray:
+def _padded(channel: Volume, box: Sequence[range], window: Window, workers: Executor) -> np.ndarray:
     inside = tuple(slice(max(run.start, 0), min(run.stop, size)) for run, size in zip(box, channel.shape, strict=True))
     widths = [(part.start - run.start, run.stop - part.stop) for part, run in zip(inside, box, strict=True)]
-    values = channel.read(inside)
+    values = channel.read_in_blocks(inside, workers)
     if not np.any(widths):
         return values
     if window.padding == "constant":

@@ -27,7 +27,7 @@ from runtime.support.cpu import usable_cores
 from runtime.support.memory import zeros
 
 # A shared grid of up to this many voxels is computed once for all parts.
-HELD_VOXELS = 2**24
+HELD_VOXELS = 2**26
 # The slices by which TotalSegmentator's thirds reach into each other.
 THIRDS_MARGIN = 20
 

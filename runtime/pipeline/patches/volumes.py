@@ -3,6 +3,8 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
+from itertools import product
 
 import numpy as np
 
@@ -10,7 +12,8 @@ from runtime.pipeline.grid import Taps
 from runtime.pipeline.kernels.resample import resample
 
 Box = tuple[slice, ...]
-CHUNK_VOXELS = 2**21
+CHUNK_VOXELS = 2**20
+BLOCK = (64, 64, 128)
 # With more taps than this on an axis, three passes are quicker than one.
 MOST_TAPS_AT_ONCE = 2
 
@@ -21,6 +24,18 @@ class Volume(ABC):
     @abstractmethod
     def read(self, box: Box) -> np.ndarray:
         """A new float32 array, in any memory order."""
+
+    def read_in_blocks(self, box: Box, workers: Executor) -> np.ndarray:
+        """As `read`. A block's temporary arrays are small enough to reuse memory instead of asking the system for it."""
+        values = np.empty([part.stop - part.start for part in box], np.float32)
+
+        def fill(corner: tuple[int, ...]) -> None:
+            block = values[tuple(map(slice, corner, np.add(corner, BLOCK)))]
+            first = np.add(corner, [part.start for part in box])
+            block[...] = self.read(tuple(map(slice, first, first + block.shape)))
+
+        list(workers.map(fill, product(*map(range, (0, 0, 0), values.shape, BLOCK))))
+        return values
 
     def sample(self, taps: Sequence[Taps]) -> np.ndarray:
         """Weighted sums of its voxels, with one `Taps` for each axis."""
@@ -44,9 +59,15 @@ class Stored(Volume):
 
     @classmethod
     def of(cls, volume: Volume) -> "Stored":
-        voxels = np.empty(volume.shape, np.float32)
+        """In int16 for as long as that is exact, as it is for a CT that was resampled to whole numbers."""
+        voxels = np.empty(volume.shape, np.int16)
         for box in volume.chunks():
-            voxels[box] = volume.read(box)
+            values = volume.read(box)
+            with np.errstate(invalid="ignore"):
+                voxels[box] = values
+            if voxels.dtype == np.int16 and not np.array_equal(voxels[box], values):
+                voxels = voxels.astype(np.float32)
+                voxels[box] = values
         return cls(voxels)
 
     def read(self, box: Box) -> np.ndarray:
