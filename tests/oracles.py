@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import sys
+from contextlib import contextmanager
 from importlib.util import find_spec
 from itertools import islice
 from unittest import mock
@@ -129,10 +130,21 @@ def second_channel(voxels):
     return np.where(voxels > -900, 500 - voxels, 0).astype(np.int16)
 
 
+@contextmanager
+def one_thread():
+    """Sums then have one order, so the same weights are learnt on any number of cores."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def train(scratch, plans, data_set, *, seed=0, steps=120):
     """The checkpoint that nnU-Net's trainer writes. It gets Adam and plain patches, to learn quickly."""
     places = {f"nnUNet_{name}": str(scratch) for name in ("raw", "preprocessed", "results")}
-    with mock.patch.dict(os.environ, places | {"nnUNet_compile": "0"}):
+    with mock.patch.dict(os.environ, places | {"nnUNet_compile": "0"}), one_thread():
         from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 
         torch.manual_seed(seed)
@@ -200,7 +212,8 @@ def nnunet_mask(folder, files, output, *, folds=None, mirroring=True):
 
     predictor = nnUNetPredictor(use_mirroring=mirroring, device=torch.device("cpu"), allow_tqdm=False)
     predictor.initialize_from_trained_model_folder(str(folder), folds)
-    predictor.predict_from_files_sequential([list(map(str, files))], [str(output)])
+    with one_thread():
+        predictor.predict_from_files_sequential([list(map(str, files))], [str(output)])
     return read_mask(f"{output}.nii.gz")
 
 

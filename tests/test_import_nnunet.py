@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from runtime import Segmenter
+from runtime.pipeline.patches import feed
 from tests import oracles
 from tests.oracles import data_set_for, imported, nnunet_mask, plans_for, save, trunk, write_results
 
@@ -47,7 +48,8 @@ def with_settings(**changes):
     return plans
 
 
-def test_the_defaults_mirror_and_average_every_fold(tmp_path, folds):
+def test_the_defaults_mirror_and_average_every_fold(tmp_path, folds, monkeypatch):
+    monkeypatch.setattr(feed, "LARGE_PATCH_VOXELS", 0)  # The folds hand back their memory, as full-size ones do.
     model = assert_same_mask(tmp_path, plans_for(), folds, scan_file(tmp_path), mirroring=True)
     (part,) = Segmenter(model).model.spec.patches.parts
     assert (part.folds, part.window.mirror) == (2, (0, 1, 2))
@@ -82,6 +84,16 @@ def test_thick_slices_along_any_axis(tmp_path, folds, orientation):
 def test_readers_and_transposed_axes(tmp_path, folds, reader):
     changes = {"image_reader_writer": reader, "transpose_forward": [2, 0, 1], "transpose_backward": [1, 2, 0]}
     assert_same_mask(tmp_path, plans_for() | changes, folds[:1], scan_file(tmp_path, orientation="PIL"))
+
+
+def test_plans_that_resample_with_pytorch_on_every_backend(tmp_path, folds):
+    functions = {f"resampling_fn_{kind}": "resample_torch_fornnunet" for kind in ("data", "probabilities")}
+    plans = with_settings(**functions, **{f"{name}_kwargs": {"force_separate_z": None} for name in functions})
+    files = scan_file(tmp_path, (14, 70, 76), (5.0, 1.3, 1.3))
+    model = assert_same_mask(tmp_path, plans, folds[:1], files)
+    for backend in ("onnxruntime", "torch"):
+        mask = Segmenter(model, backend=backend, device="cpu").segment(files).mask
+        assert oracles.agreement(mask, oracles.read_mask(tmp_path / "theirs.nii.gz")) >= FP32_AGREEMENT
 
 
 def as_bytes(voxels):

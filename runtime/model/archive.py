@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from runtime.errors import ModelError
+from runtime.support.long_paths import real_path, unlimited
 
 MANIFEST = "manifest.json"
 
@@ -20,7 +21,7 @@ class MembersOnDisk(Mapping[str, bytes]):
     """Reads a member when it is asked for, as an imported model's networks may take gigabytes."""
 
     def __init__(self, path: Path, checksums: Mapping[str, str]) -> None:
-        self._path, self._checksums = path.resolve(), checksums
+        self._path, self._checksums = real_path(unlimited(path)), checksums
 
     def __getitem__(self, name: str) -> bytes:
         checksum = self._checksums[name]

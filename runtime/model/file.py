@@ -16,6 +16,7 @@ from runtime.model.imported import INPUT, OUTPUT, ImportedNetwork, Precision, Ra
 from runtime.model.spec import ModelSpec
 from runtime.model.weights import Assembly
 from runtime.support.files import PathLike
+from runtime.support.long_paths import unlimited
 
 if TYPE_CHECKING:
     import onnx
@@ -60,11 +61,11 @@ class Model:
         names = cls.shipped()
         path = SHIPPED / f"{source}.slabseg" if source in names else Path(source)
         try:
-            if not path.is_file():
+            if not unlimited(path).is_file():
                 raise ModelError(f"the model {source} is neither a file nor one of {', '.join(names)}")
-            if path.stat().st_size > MAX_IMPORTED_BYTES:
+            if unlimited(path).stat().st_size > MAX_IMPORTED_BYTES:
                 raise ModelError(f"{path} is larger than a model may be ({MAX_IMPORTED_BYTES >> 20} MiB)")
-            with path.open("rb") as file:
+            with unlimited(path).open("rb") as file:
                 return cls._read(file, name=str(path), path=path)
         except OSError as error:
             raise ModelError(f"cannot read the model {path}: {error.strerror}") from error

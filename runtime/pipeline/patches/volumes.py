@@ -26,7 +26,7 @@ class Volume(ABC):
         """A new float32 array, in any memory order."""
 
     def read_in_blocks(self, box: Box, workers: Executor) -> np.ndarray:
-        """As `read`. A block's temporary arrays are small enough to reuse memory instead of asking the system for it."""
+        """As `read`. A block's temporary arrays are small enough to reuse memory, and not fault in new pages."""
         values = np.empty([part.stop - part.start for part in box], np.float32)
 
         def fill(corner: tuple[int, ...]) -> None:
