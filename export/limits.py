@@ -33,7 +33,8 @@ def measure_limits(
     """None if the model found nothing. Few `validation` cases give wide limits; after `seconds`, no more are begun."""
     unlimited = Limits(shell_mm=1e9, removed_share=1, labels=(LabelLimits(max_ml=1e9),) * len(spec.labels))
     spec, deadline = replace(spec, limits=unlimited), time.monotonic() + seconds
-    shells, removed, count = [], [0.0], 0
+    shells: list[float] = []
+    removed, count = [0.0], 0
     for count, case in enumerate(spread(validation, CASES_RUN), start=1):  # noqa: B007
         for result in _right_results(spec, backend, dataset, case):
             shells += filter(None, [result.models[0].shell_mm])

@@ -40,7 +40,11 @@ class Limits:
     def from_json(cls, fields: dict[str, Any]) -> "Limits":
         """The inverse of `dataclasses.asdict`."""
         labels = [label | {"mean_hu": label["mean_hu"] and tuple(label["mean_hu"])} for label in fields["labels"]]
-        return cls(**fields | {"labels": tuple(LabelLimits(**label) for label in labels)})
+        return cls(
+            shell_mm=fields["shell_mm"],
+            removed_share=fields["removed_share"],
+            labels=tuple(LabelLimits(**label) for label in labels),
+        )
 
 
 _HEADING = "\n\n## Refusing implausible masks\n\n"

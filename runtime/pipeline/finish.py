@@ -57,7 +57,8 @@ def finish(
     )
     if spec.limits:
         with timings.stage("plausibility"):
-            result = replace(result, models=(origin._replace(shell_mm=shell and shell.thickness_around(result.box)),))
+            shell_mm = shell.thickness_around(result.box) if shell else None
+            result = replace(result, models=(origin._replace(shell_mm=shell_mm),))
             doubt, reasons = judge(result, spec.limits)
         result = replace(result, doubt=doubt, reasons=reasons)
     return replace(result, warnings=[*result.reasons, *result.warnings, *mask_warnings(result)])

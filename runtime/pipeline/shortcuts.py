@@ -40,7 +40,7 @@ class Logits:
 
     def pieces(self, threshold: float) -> Components:
         """Those over the threshold that are large enough to matter."""
-        found = ComponentFinder((self.values > threshold).any(axis=0).view(np.uint8)).finish()
+        found = ComponentFinder(np.asarray((self.values > threshold).any(axis=0)).view(np.uint8)).finish()
         voxel_ml = math.prod(axis.mm for axis in self.grid) / 1000
         matters = found.size * voxel_ml >= PIECE_SHARE * self._spec.clean_up.min_ml
         return Components(*(field[matters] for field in found))
@@ -63,7 +63,7 @@ def _around_the_organ(grid: Grid, spec: ModelSpec, run: Run) -> Logits | None:
     """Whatever the coarse pass misses, or the cut would split, is left to the whole grid."""
     multiple = spec.slabs.plane_multiple
     coarse = Grid(_coarsened(grid.z, COARSER), *(_coarsened(axis, COARSER, multiple) for axis in grid[1:]))
-    possible = run(coarse, 0, LOCATING_SHARE_OF_WORK).pieces(min(spec.logit_threshold, -SURE))
+    possible = run(coarse, 0, LOCATING_SHARE_OF_WORK).pieces(min(spec.logit_threshold, -float(SURE)))
     if not possible.size.size:
         return None
     y, x = (

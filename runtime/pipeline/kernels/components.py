@@ -16,6 +16,7 @@ START, STOP, PIECE = range(3)
 PARENT, LABEL, SIZE, LOW, HIGH, PIECE_FIELDS = 0, 1, 2, 3, 6, 9
 ROWS, RUNS, PIECES = range(3)
 _BLOCK = 64
+_intrinsic: Any = intrinsic  # Kernels call one without its first argument, which a type checker cannot know.
 
 
 class Components(NamedTuple):
@@ -77,7 +78,7 @@ def _with_room(table: np.ndarray, rows: int) -> np.ndarray:
     return larger
 
 
-@intrinsic
+@_intrinsic
 def _changes(_: Any, address: Any) -> Any:
     """Bit i says whether the byte at `address + i` differs from the one before. Numba cannot spell this otherwise."""
 
@@ -90,7 +91,7 @@ def _changes(_: Any, address: Any) -> Any:
     return types.int64(types.intp), generate
 
 
-@intrinsic
+@_intrinsic
 def _around(_: Any, address: Any, row: Any, plane: Any) -> Any:
     """The 24 bytes beside this one in the neighbouring rows and slices, or-ed three at a time."""
 
@@ -106,7 +107,7 @@ def _around(_: Any, address: Any, row: Any, plane: Any) -> Any:
     return types.intp(types.intp, types.intp, types.intp), generate
 
 
-@intrinsic
+@_intrinsic
 def _lowest_bit(_: Any, bits: Any) -> Any:
     return types.int64(types.int64), lambda _, builder, __, arguments: builder.cttz(arguments[0], ir.IntType(1)(1))
 
@@ -132,9 +133,9 @@ def _link_rows(
         address = np.intp(mask.ctypes.data) + (z * height + y) * width
         while x < width and width > _BLOCK:
             start = min(x, width - _BLOCK)
-            bits = _changes(address + start) & (-1 << (x - start))  # type: ignore[call-arg]
+            bits = _changes(address + start) & (-1 << (x - start))
             while bits:
-                edges[edge_count] = start + _lowest_bit(bits)  # type: ignore[call-arg]
+                edges[edge_count] = start + _lowest_bit(bits)
                 edge_count, bits = edge_count + 1, bits & (bits - 1)
             x += _BLOCK
         while x < width:
