@@ -21,6 +21,8 @@ from runtime.segmentation import Segmentation
 CASES_RUN, CASES_MEASURED = 12, 24
 # An altered copy counts as right while it scores within this of the case itself.
 DICE_SLACK = 0.05
+# Under this on validation, a model has no right masks to learn limits from.
+MIN_DICE = 0.6
 # If the part that clean-up removed was the organ's, what stays has a Dice of 0.82.
 REMOVED_SHARE = 0.3
 # Room for a patient twice as large as any seen, and for other contrast phases, fat and denser bone.
@@ -30,19 +32,21 @@ VOLUME_MARGIN, MARGIN_HU, MARGIN_OF_HU = 3.5, 150, 1.5
 def measure_limits(
     spec: ModelSpec, backend: Backend, dataset: Dataset, validation: Sequence[Case], *, seconds: float = math.inf
 ) -> Limits | None:
-    """None if the model found nothing. Few `validation` cases give wide limits; after `seconds`, no more are begun."""
+    """None if the model is seldom right. Few `validation` cases give wide limits; after `seconds`, none is begun."""
     unlimited = Limits(shell_mm=1e9, removed_share=1, labels=(LabelLimits(max_ml=1e9),) * len(spec.labels))
     spec, deadline = replace(spec, limits=unlimited), time.monotonic() + seconds
     shells: list[float] = []
-    removed, count = [0.0], 0
-    for count, case in enumerate(spread(validation, CASES_RUN), start=1):  # noqa: B007
-        for result in _right_results(spec, backend, dataset, case):
-            shells += filter(None, [result.models[0].shell_mm])
-            removed.append(removed_share(result))
+    removed, scores = [0.0], []
+    for case in spread(validation, CASES_RUN):
+        score, results = _right_results(spec, backend, dataset, case)
+        scores.append(score)
+        shells += filter(None, (result.models[0].shell_mm for result in results))
+        removed += map(removed_share, results)
         if time.monotonic() > deadline:
             break
-    if not shells:
+    if not shells or np.mean(scores) < MIN_DICE:
         return None
+    count = len(scores)
     return Limits(
         shell_mm=round(max(shells) * (1.12 + 0.6 / count), 3),
         removed_share=round(min(1, max(REMOVED_SHARE, max(removed) * (1.5 + 1 / count))), 3),
@@ -50,18 +54,19 @@ def measure_limits(
     )
 
 
-def _right_results(spec: ModelSpec, backend: Backend, dataset: Dataset, case: Case) -> list[Segmentation]:
+def _right_results(spec: ModelSpec, backend: Backend, dataset: Dataset, case: Case) -> tuple[float, list[Segmentation]]:
+    """The case's Dice; and its result, with those of its ordinary copies that score about as well."""
     scan, truth = dataset.read(case)
     others = dataset.read_others(case, scan)
     results = [segment_scan(scan, spec, backend, others=others)]
-    if not truth.any():
-        return results
-    least_dice = mean_dice(results[0].mask, truth, len(spec.labels)) - DICE_SLACK
+    score = mean_dice(results[0].mask, truth, len(spec.labels))
+    if not truth.any() or not results[0].mask.any():
+        return score, results
     for first, *rest in zip(*(ordinary_copies(channel, truth) for channel in (scan, *others)), strict=True):
         result = segment_scan(first.scan, spec, backend, others=[copy.scan for copy in rest])
-        if mean_dice(result.mask, first.truth, len(spec.labels)) >= least_dice:
+        if mean_dice(result.mask, first.truth, len(spec.labels)) >= score - DICE_SLACK:
             results.append(result)
-    return results
+    return score, results
 
 
 def _label_limits(spec: ModelSpec, dataset: Dataset) -> tuple[LabelLimits, ...]:

@@ -1,6 +1,7 @@
 import re
 import sys
 from dataclasses import replace
+from hashlib import sha256
 
 import numpy as np
 import onnx
@@ -69,7 +70,7 @@ def test_sensor3d_takes_runs_of_any_length():
 
 def test_graphs_use_just_the_operators_that_backends_run():
     used = {node.op_type for config in (DENSE, SENSOR) for node in tiny_model(config).graph("fp16").graph.node}
-    assert used == OPERATORS == INTERPRETED.keys()
+    assert used == OPERATORS and used <= INTERPRETED.keys()  # The others are for imported networks.
     assert not used & {"Loop", "Scan", "LSTM"}
 
 
@@ -116,11 +117,8 @@ def test_the_command_works_as_written_from_any_folder(arch, name, tmp_path, monk
     monkeypatch.chdir(tmp_path)
     assert build.main(["--arch", arch, "--onnx", "plain.onnx"]) == 0
     built, shipped = Model.load(f"{arch}.slabseg"), Model.load(name)
-    assert (built.spec, built.card, built.members["weights.bin"]) == (
-        shipped.spec,
-        shipped.card,
-        shipped.members["weights.bin"],
-    )
+    assert (built.spec, built.card) == (shipped.spec, shipped.card)
+    assert sha256(built.members["weights.bin"]).digest() == sha256(shipped.members["weights.bin"]).digest()
     assert built.int8 == shipped.int8
     onnx.checker.check_model("plain.onnx", full_check=True)
     assert build.has_nvidia_driver() or (tmp_path / f"{arch}.engine").stat().st_size > 100_000

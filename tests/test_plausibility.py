@@ -159,6 +159,8 @@ def test_limits_measured_on_right_masks_pass_those_and_refuse_an_unsure_one(tmp_
     spec = ModelSpec.from_json(json.loads(json.dumps(asdict(replace(SPEC, limits=more)))))
     assert spec.limits == more and codes(body(blur=1), spec) == []
     assert codes(body(unsure), spec) == ["implausible_outline"]
+    inverse = Backend("inverse", "cpu", "fp32", [BlockingLane(lambda slab: 20 * (0.5 - slab[:, :, 2:-2]))])
+    assert measure_limits(unlimited, inverse, dataset, dataset.cases()) is None
 
 
 def test_a_card_states_its_limits_once_or_that_it_has_none():

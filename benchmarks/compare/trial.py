@@ -76,7 +76,11 @@ def _load(entry, folder):
     if isinstance(entry, NnUNet):
         return nnunet.load(folder, entry.mirroring), nnunet.read_progress(folder)
     segmenter = Segmenter(folder / MODEL)
-    return lambda source, target: segmenter.segment(source).save(target), Checkpoint.load(folder / LAST).run
+
+    def segment(source, target):
+        segmenter.segment(source, accept_implausible=True).save(target)
+
+    return segment, Checkpoint.load(folder / LAST).run
 
 
 @contextmanager

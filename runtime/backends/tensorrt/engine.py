@@ -16,7 +16,7 @@ from runtime.support.optional import require
 
 logger = logging.getLogger(__name__)
 RTX = "tensorrt_rtx"
-MIN_WORKSPACE_BYTES = 2**30
+MIN_WORKSPACE_BYTES = 2**31
 
 
 def import_tensorrt() -> ModuleType:
@@ -104,11 +104,14 @@ def build_engine(
         # By default an engine may take the whole card as scratch space.
         tensor_bytes = network.elements_per_pixel * largest[-2] * largest[-1] * (2 if precision == "fp16" else 4)
         workspace = max(MIN_WORKSPACE_BYTES, int(LIVE_TENSORS * tensor_bytes))
-        config.set_memory_pool_limit(library.MemoryPoolType.WORKSPACE, workspace)
         if precision == "fp32":
             config.clear_flag(library.BuilderFlag.TF32)
         if for_this_gpu and library.__name__ == RTX:
             config.num_compute_capabilities = 1
             log.check(config.set_compute_capability(library.ComputeCapability.CURRENT, 0), "target this GPU")
-        plan = builder.build_serialized_network(definition, config)
+        # A fused stretch of graph, such as an unrolled LSTM, keeps its tensors there too, and may need more.
+        for limit in (workspace, 4 * workspace):
+            config.set_memory_pool_limit(library.MemoryPoolType.WORKSPACE, limit)
+            if (plan := builder.build_serialized_network(definition, config)) is not None:
+                break
         return bytes(log.check(plan, "build the engine", may_skip_tactics=True))
