@@ -17,7 +17,7 @@ from runtime.scan import Scan
 
 MIN_AGREEMENT = 0.995
 # Slices that are thinner than this share of a model's pixels show it nothing more.
-THINNEST_SHARE_OF_PIXEL = 0.9
+THINNEST_SHARE_OF_PIXEL = 0.6
 
 
 def try_shortcuts(spec: ModelSpec, backend: Backend, scans: Iterable[Scan]) -> tuple[Shortcuts, str]:

@@ -105,4 +105,5 @@ def test_a_real_liver_streams_to_the_whole_scans_mask(shared):
     stream = segmenter("liver").stream()
     for piece in slices_of(scan)[::-1]:
         stream.push(piece)
-    assert dice(stream.finish().mask, segmenter("liver").segment(scan).mask) > 0.999
+    # A stream cannot know where the air ends, so it runs on whole planes.
+    assert dice(stream.finish().mask, segmenter("liver").segment(scan, skip_empty=False).mask) > 0.999

@@ -89,6 +89,6 @@ def _share_cleaned_away(parent: Model, dataset: Dataset) -> float:
     shares = []
     for scan, mask in map(dataset.read, dataset.cases()):
         before = int(np.count_nonzero(mask))
-        clean_up(mask, rule, scan.voxel_ml)
+        clean_up(mask, rule, scan.voxel_ml, voxel_mm=scan.spacing[::-1])
         shares.append((before - np.count_nonzero(mask)) / max(before, 1))
     return float(np.mean(shares))

@@ -38,7 +38,7 @@ def tune(
             uncleaned = replace(spec, threshold=threshold, clean_up=CleanUp())
             raw = segment_scan(scan, uncleaned, remembering, others=others).mask
             for rule in clean_ups:
-                clean_up(mask := raw.copy(), replace(spec, clean_up=rule), scan.voxel_ml)
+                clean_up(mask := raw.copy(), replace(spec, clean_up=rule), scan.voxel_ml, voxel_mm=scan.spacing[::-1])
                 scores[threshold, rule] += mean_dice(mask, truth, len(spec.labels)) / len(cases)
     best = next(iter(scores))
     for choice, score in scores.items():

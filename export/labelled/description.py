@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 from export.errors import TrainingError
 
@@ -40,7 +41,7 @@ def read_description(path: Path) -> Description:
 
 def modality_of(channel: str) -> str:
     """CT or MR where a word of the name says so, as in "CTA" or "ct_arterial". Otherwise the name, in capitals."""
-    name = channel.strip().upper()
+    name = normalize("NFKC", channel).strip().upper()
     words = re.findall(r"[A-Z0-9]+", name)
     kinds = {kind for kind, word in (("CT", _CT), ("MR", _MR), (name, _OTHER)) if any(map(word.fullmatch, words))}
     return kinds.pop() if len(kinds) == 1 else name
@@ -49,8 +50,9 @@ def modality_of(channel: str) -> str:
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for key, value in pairs:
-        if fields.setdefault(key, value) != value:
+        if key in fields and fields[key] != value:
             raise ValueError(f'"{key}" is given twice')
+        fields[key] = value
     return fields
 
 

@@ -86,15 +86,18 @@ class CleanUp:
     """Which 26-connected components of each label stay. Sizes are counted on the scan's grid.
 
     First, each group of mask values in `largest_of` is taken as one, and keeps only its largest component.
+    With `max_gap_mm`, a small component stays only if a chain of others, with no wider gap, joins it to a large one.
     """
 
     min_voxels: int = 0
     min_ml: float = 0.0
     keep_largest: bool = False
     largest_of: tuple[tuple[int, ...], ...] = ()
+    max_gap_mm: float | None = None
 
     def __post_init__(self) -> None:
         require(self.min_voxels >= 0 and self.min_ml >= 0, "clean-up sizes cannot be negative")
+        require(self.max_gap_mm is None or 0 < self.max_gap_mm < 1000, "max_gap_mm must be between 0 and 1000")
         require(len(self.largest_of) <= 256 and all(whole(*g) for g in self.largest_of), "invalid groups to clean up")
 
 

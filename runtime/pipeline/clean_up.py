@@ -7,6 +7,7 @@ import numpy as np
 
 from runtime.errors import SegmentationError
 from runtime.model.spec import ModelSpec
+from runtime.pipeline.chain import chained
 from runtime.pipeline.kernels.components import ComponentFinder, Components
 from runtime.pipeline.largest import keep_largest_of
 from runtime.segmentation import Organ
@@ -22,8 +23,12 @@ def clean_up(
     *,
     components: ComponentFinder | None = None,
     labels: Collection[str] | None = None,
+    voxel_mm: Sequence[float] | None = None,
 ) -> tuple[Organ, ...]:
-    """Clean `mask` in place, leaving only `labels` if they are given. `slices` are those that were segmented."""
+    """Clean `mask` in place, leaving only `labels` if they are given. `slices` are those that were segmented.
+
+    `voxel_mm` is along the mask's axes; without it, voxels count as cubes.
+    """
     rule, slices = spec.clean_up, slices or range(len(mask))
     part = mask[slices.start : slices.stop]
     # The largest piece of a part of the scan need not be the largest of all.
@@ -32,6 +37,9 @@ def clean_up(
     found = components.finish()
     faces = _faces_touched(found, part.shape)
     keep = (found.size >= rule.min_voxels) & (found.size * voxel_ml >= rule.min_ml)
+    if rule.max_gap_mm:
+        links = found.size * voxel_ml >= rule.min_ml / 4  # A piece that is too small to stay still bridges a gap.
+        keep &= chained(found, links, voxel_mm or [10 * voxel_ml ** (1 / 3)] * 3, rule.max_gap_mm)
     if rule.keep_largest:
         for value in np.unique(found.label):
             members = found.label == value

@@ -40,7 +40,9 @@ def finish(
     """`components` may have been fed `mask[slices]` already. Given `labels`, the others are erased and left out."""
     spec = origin.spec
     with timings.stage("clean_up"):
-        organs = clean_up(mask, spec, scan.voxel_ml, slices, components=components, labels=labels)
+        organs = clean_up(
+            mask, spec, scan.voxel_ml, slices, components=components, labels=labels, voxel_mm=scan.spacing[::-1]
+        )
     if probabilities is not None and len(probabilities) > len(organs):
         probabilities = probabilities[[spec.labels.index(organ.name) for organ in organs]]
     result = Segmentation(
