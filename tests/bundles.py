@@ -11,7 +11,7 @@ import torch
 
 from export.importers.program import main as run_import
 from runtime import Segmenter
-from tests.oracles import agreement, read_mask, save, trunk
+from tests.oracles import agreement, one_thread, read_mask, save, trunk
 from tests.processes import need
 
 FP32_AGREEMENT, DEFAULT_AGREEMENT = 0.999, 0.995
@@ -92,6 +92,7 @@ def built(entry, seed=0):
     return ConfigParser({"entry": copy.deepcopy(entry)}).get_parsed_content("entry")
 
 
+@one_thread()
 def trained(network, intensities=(WINDOW,), *, channels=lambda x: [x], targets=None, steps=250, flat=False, air=True):
     """On the phantom, as [x, y, z]. `targets` makes a sigmoid's from its labels. With `air`, it also sees corners."""
     voxels, labels = (array.T for array in trunk())
