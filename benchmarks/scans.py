@@ -71,10 +71,9 @@ def resized(scan, shape):
 
 
 def trunk(chest):
-    """490x490x525 mm at 512x512x600, from a chest: widened by a quarter in air, and lengthened by its mirror image."""
+    """490x490x525 mm at 512x512x600, from a chest: a quarter larger, in air, and lengthened by mirroring its top."""
     chest = chest if chest.affine[2, 2] > 0 else Scan(chest.voxels[::-1], chest.affine * (1, 1, -1, 1))
-    slices = min(round(525 / chest.spacing[2]), 2 * len(chest.voxels))
-    stacked = np.concatenate([chest.voxels[::-1], chest.voxels])[-slices:]
+    stacked = np.concatenate([chest.voxels, chest.voxels[::-1]])[: round(525 / 1.25 / chest.spacing[2])]
     body = resized(Scan(stacked, chest.affine), (600, 470, 470)).voxels
     axes = chest.affine[:3, :3] / chest.spacing * (490 / 512, 490 / 512, 525 / 600)
     return Scan(np.pad(body, ((0, 0), (21, 21), (21, 21)), constant_values=-1000), affine_from(axes.T))

@@ -6,7 +6,9 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
+from types import SimpleNamespace
 from zipfile import ZipFile
 
 import numpy as np
@@ -139,7 +141,8 @@ class Pipe(io.RawIOBase):
 
 
 @pytest.mark.parametrize("kind", NAMES)
-def test_a_file_object_gets_what_a_path_gets(result, tmp_path, kind):
+def test_a_file_object_gets_what_a_path_gets(result, tmp_path, kind, monkeypatch):
+    monkeypatch.setattr("runtime.writers.dicom.instance.datetime", SimpleNamespace(now=lambda: datetime(2027, 1, 1)))
     save(result, kind, path := tmp_path / f"out{KINDS[kind].usual_ending}")
     result.save_as(kind, pipe := Pipe())
     assert not pipe.closed
