@@ -22,6 +22,7 @@ from runtime.result import Result
 from runtime.scan import Scan
 from runtime.stream import Stream
 from runtime.support.files import PathLike
+from runtime.support.memory import release_freed_memory
 
 SliceRange = slice | range | tuple[int | None, int | None]
 
@@ -99,6 +100,7 @@ class Segmenter:
                     )
                     parts.append((self._places[number], part))
             result = Result.of(merge(parts))
+            release_freed_memory()
         return result if accept_implausible else refuse_implausible(result)
 
     def labels_for(self, scan: Scan) -> list[str]:

@@ -1,7 +1,9 @@
-"""Allocating whole volumes."""
+"""Allocating whole volumes, and giving memory back."""
 
+import ctypes
 import math
 import mmap
+import sys
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -22,3 +24,9 @@ def zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         return np.ndarray(shape, dtype, mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
     except OSError as error:
         raise MemoryError(f"no room for {size >> 20:,} MiB") from error
+
+
+def release_freed_memory() -> None:
+    """A larger scan makes a backend replace its buffers, and glibc would hold on to the old ones' pages."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
