@@ -6,7 +6,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-CHARTED = ("1 mm head", "512x512x600 trunk", "paper's spine job", "paper-size sensor3d")
+CHARTED = ("1 mm head", "512x512x600 trunk", "total --fast")
 
 
 def draw(figures, target):
