@@ -14,6 +14,9 @@ from export.convert import to_model_file
 from export.networks import NetworkConfig
 from export.networks.eager import kept_logits
 from export.verify import probes
+from runtime.backends import open_backend
+from runtime.backends.ensemble import Ensemble
+from runtime.backends.shortlist import shortlisted
 from runtime.model.file import Model
 from runtime.model.spec import ModelSpec, Normalisation
 
@@ -65,3 +68,12 @@ def edited(data, members=None, **manifest_changes):
         for name, content in {"manifest.json": json.dumps(manifest), **contents}.items():
             archive.writestr(name, content)
     return buffer.getvalue()
+
+
+def as_on_a_gpu(model, backend="onnxruntime"):
+    """An imported model's graphs as a GPU gets them, on the CPU."""
+
+    def open_one(network):
+        return open_backend(listed := shortlisted(network), backend, "cpu").verified(listed)
+
+    return Ensemble(model.networks, open_one(model.networks[0]), open_one, threads=None)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from runtime.backends.base import AbsentError, Backend, BuildError, blamed_on
 from runtime.backends.cache import CacheEntry
 from runtime.backends.network import Network
+from runtime.backends.shortlist import shortlisted
 from runtime.caveats import Caveat
 from runtime.errors import BackendError
 from runtime.support.threads import check_threads
@@ -118,6 +119,7 @@ def _open_on_gpu(
     """A build takes minutes to fail, so that is remembered for a day, or until a caller asks for it by name."""
     if not has_nvidia_driver():
         raise AbsentError("no NVIDIA driver is installed")
+    network = network if precision == "fp32" else shortlisted(network)
     failure = CacheEntry("failure", candidate.name, candidate.versions(), gpu, network.sha256, precision)
     if retry:
         failure.discard()

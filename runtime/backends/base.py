@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 
 from runtime.backends.network import Network, Shape, as_batch, reference_error
+from runtime.backends.shortlist import Shortlisted
 from runtime.caveats import Caveat
 from runtime.errors import BackendError, SegmentationError
 from runtime.model.file import HALF_TOLERANCE
@@ -123,7 +124,8 @@ class Backend:
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
             probe, expected = network.reference()
-            error = max(reference_error(lane.run(probe), expected) for lane in self.lanes)
+            error_of = network.error_of if isinstance(network, Shortlisted) else reference_error
+            error = max(error_of(lane.run(probe), expected) for lane in self.lanes)
             if error > 2 * HALF_TOLERANCE:  # Its sums may be in FP16 too, unlike the export's.
                 raise BackendError(f"its output is {error:.1%} off the model's reference, so it is refused")
             on_failure.pop_all()

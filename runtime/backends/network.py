@@ -47,9 +47,13 @@ class SlabNetwork(Network, Protocol):
     def spec(self) -> ModelSpec: ...
 
 
+def sample_places(size: int) -> np.ndarray:
+    """From all over an output that is too large to store. The step is a prime, so it follows no axis."""
+    return np.arange(min(SAMPLED_VALUES, size), dtype=np.int64) * 1_000_003 % size
+
+
 def sampled(output: np.ndarray) -> np.ndarray:
-    """Values from all over an output that is too large to store. The step is a prime, so it follows no axis."""
-    return output.ravel()[np.arange(min(SAMPLED_VALUES, output.size), dtype=np.int64) * 1_000_003 % output.size]
+    return output.ravel()[sample_places(output.size)]
 
 
 def reference_error(output: np.ndarray, expected: np.ndarray) -> float:

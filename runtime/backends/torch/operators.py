@@ -130,6 +130,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "ConvTranspose": functools.partial(windows.convolve, transposed=True),
     "Div": lambda a, b: torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc"),
     "Elu": functional.elu,
+    "Equal": torch.eq,
     "Erf": torch.erf,
     "Exp": torch.exp,
     "Expand": lambda x, shape: x.expand(torch.broadcast_shapes(x.shape, shape.tolist())),
@@ -163,6 +164,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Relu": torch.relu,
     "Reshape": _reshape,
     "Resize": resize,
+    "Round": torch.round,
     "Shape": lambda x, *, start=0, end=None: torch.tensor(x.shape[start:end], device="cpu"),
     "Sigmoid": torch.sigmoid,
     "Slice": _slice,
@@ -175,4 +177,5 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Tanh": torch.tanh,
     "Transpose": lambda x, *, perm=None: x.permute(perm or list(range(x.ndim))[::-1]),
     "Unsqueeze": _unsqueeze,
+    "Where": torch.where,
 }

@@ -2,9 +2,11 @@
 
 import numpy as np
 
+from runtime.backends.shortlist import CLASSES, LISTED, STEPS
 from runtime.pipeline.kernels import kernel
 
 _MAGNITUDE = 0x7FFFFFFF
+_EXACT_IN_FLOAT32 = 2**24
 
 
 @kernel
@@ -36,6 +38,24 @@ def blend(output: np.ndarray, weights: np.ndarray, places: np.ndarray, mean: np.
                 column = np.uint64(out_x + step_x * np.int64(x))
                 for c in range(channels):
                     target[x, c] += share * (_as_float(source[column, c]) - target[x, c])
+
+
+@kernel
+def unlist(shortlists: np.ndarray, logits: np.ndarray) -> None:
+    """Every class's logit. All are NaN where one was, or where one was too large to list."""
+    classes = logits.shape[3]
+    for z in range(logits.shape[0]):
+        for y in range(logits.shape[1]):
+            source, target = shortlists[z, y], logits[z, y]
+            for x in range(len(target)):
+                best, last = source[x, 0], source[x, LISTED - 1]
+                is_exact = best < _EXACT_IN_FLOAT32 and last > -_EXACT_IN_FLOAT32 and np.isfinite(source[x, LISTED])
+                rest = np.float32(np.floor(last / CLASSES) / STEPS if is_exact else np.nan)
+                for c in range(np.uint64(classes)):
+                    target[x, c] = rest
+                for place in range(LISTED - 1 if is_exact else 0):
+                    steps, number = divmod(np.int32(source[x, place]), CLASSES)
+                    target[x, min(number, classes - 1)] = steps / STEPS
 
 
 @kernel

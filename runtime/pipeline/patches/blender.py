@@ -9,9 +9,10 @@ from itertools import product
 
 import numpy as np
 
+from runtime.backends import shortlist
 from runtime.errors import BackendError
 from runtime.model.patches import Part
-from runtime.pipeline.kernels.blend import blend, from_levels, peak, to_levels
+from runtime.pipeline.kernels.blend import blend, from_levels, peak, to_levels, unlist
 from runtime.pipeline.patches.layout import Span, cut_spans, patch_starts, patch_weights
 from runtime.pipeline.patches.prepare import Prepared
 
@@ -56,9 +57,10 @@ class Blender:
         return [number for number, spans in enumerate(self._under[axis]) if spans]
 
     def add(self, patch: Patch, mirrored: Sequence[int], output: np.ndarray) -> None:
-        """`output` is [z, y, x, channel], for the patch flipped along the `mirrored` axes."""
+        """`output` is [z, y, x, channel], for the patch flipped along the `mirrored` axes. It may be a shortlist."""
         expected = (*self._part.window.size, self._part.outputs)
-        if output.shape != expected:
+        is_shortlist = shortlist.can_shortlist(self._part) and output.shape == (*expected[:3], shortlist.CHANNELS)
+        if output.shape != expected and not is_shortlist:
             raise BackendError(f"the network returned an output of shape {output.shape}, not {expected}")
         source = output.view()
         source.flags.writeable = False  # One compiled version serves every backend's buffers.
@@ -70,16 +72,18 @@ class Blender:
                 raise error
 
     def _add_to(self, cell: Cell, patch: Patch, mirrored: Sequence[int], output: np.ndarray) -> None:
-        shape = [len(span.voxels) for span in cell]
+        shape, channels = [len(span.voxels) for span in cell], self._part.outputs
         if waiting := self._waiting.pop(cell, None):
-            mean, total, missing = np.empty((*shape, output.shape[3]), np.float32), waiting.total, waiting.missing
+            mean, total, missing = np.empty((*shape, channels), np.float32), waiting.total, waiting.missing
             from_levels(waiting.levels, waiting.step, mean.ravel())
         else:
-            mean, total = np.zeros((*shape, output.shape[3]), np.float32), np.zeros(shape, np.float32)
+            mean, total = np.zeros((*shape, channels), np.float32), np.zeros(shape, np.float32)
             passes = self._part.folds * 2 ** len(self._part.window.mirror)
             missing = passes * math.prod(len(span.patches) for span in cell)
-        places = [self._place(axis, cell[axis], patch[axis], axis in mirrored) for axis in range(3)]
-        blend(output, self._weights, np.array(places, np.int64), mean, total)
+        places = np.array([self._place(axis, cell[axis], patch[axis], axis in mirrored) for axis in range(3)], np.int64)
+        if output.shape[3] < channels:
+            output, places = _unlisted(output, places, channels)
+        blend(output, self._weights, places, mean, total)
         largest = float(peak(mean.ravel()))
         if not math.isfinite(largest):
             raise BackendError("the network returned NaN or infinity, so no mask was made")
@@ -96,3 +100,12 @@ class Blender:
         first, stop = max(span.voxels.start, start), min(span.voxels.stop, start + length)
         in_output = (length - 1 - (first - start), -1) if is_mirrored else (first - start, 1)
         return first - span.voxels.start, stop - first, first - start, *in_output
+
+
+def _unlisted(shortlists: np.ndarray, places: np.ndarray, classes: int) -> tuple[np.ndarray, np.ndarray]:
+    """The logits of the part that lies in a cell, no longer mirrored, and its places."""
+    part = shortlists[tuple(slice(first, None, step) for *_, first, step in places)][*map(slice, places[:, 1])]
+    logits = np.empty((*part.shape[:3], classes), np.float32)
+    unlist(np.array(part, order="C"), logits)
+    logits.flags.writeable = False
+    return logits, np.hstack([places[:, :3], [(0, 1)] * 3])
