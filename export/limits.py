@@ -2,71 +2,116 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
-from export.labelled.altered import ordinary_copies
+from export.labelled.altered import MIRRORING, Copy, mangled_copies, ordinary_copies
 from export.labelled.dataset import Case, Dataset
 from export.labelled.metrics import mean_dice
 from runtime.backends.base import Backend
+from runtime.errors import ScanError
 from runtime.model.limits import LabelLimits, Limits
 from runtime.model.spec import ModelSpec
 from runtime.pipeline.clean_up import clean_up
+from runtime.pipeline.mirror import SAME_ORGAN
 from runtime.pipeline.plausibility import removed_share
 from runtime.pipeline.run import segment_scan
-from runtime.segmentation import Segmentation
+from runtime.pipeline.suitability import check_suitable
+from runtime.scan import Scan
 
-CASES_RUN, CASES_MEASURED = 12, 24
-# An altered copy counts as right while it scores within this of the case itself.
-DICE_SLACK = 0.05
+CASES_RUN, CASES_MANGLED, CASES_MEASURED = 12, 4, 24
+# An altered copy is right while it scores within the first of these of the case itself, and wrong beyond the second.
+RIGHT_DICE_LOSS, WRONG_DICE_LOSS = 0.05, 0.15
 # Under this on validation, a model has no right masks to learn limits from.
 MIN_DICE = 0.6
+# The least room over the shells of ordinary masks, and over those of right masks in mangled scans.
+ORDINARY_MARGIN, MANGLED_MARGIN = 1.12, 1.05
 # If the part that clean-up removed was the organ's, what stays has a Dice of 0.82.
 REMOVED_SHARE = 0.3
 # Room for a patient twice as large as any seen, and for other contrast phases, fat and denser bone.
 VOLUME_MARGIN, MARGIN_HU, MARGIN_OF_HU = 3.5, 150, 1.5
+
+Copies = Callable[[Scan, np.ndarray], Iterator[Copy]]
+
+
+class _Trial(NamedTuple):
+    """The mask of one copy of a case. `shell_mm` is None if it is empty."""
+
+    change: str
+    dice: float
+    dice_loss: float
+    shell_mm: float | None
+    millilitres: float
+    removed: float
+    is_refused: bool
 
 
 def measure_limits(
     spec: ModelSpec, backend: Backend, dataset: Dataset, validation: Sequence[Case], *, seconds: float = math.inf
 ) -> Limits | None:
     """None if the model is seldom right. Few `validation` cases give wide limits; after `seconds`, none is begun."""
-    unlimited = Limits(shell_mm=1e9, removed_share=1, labels=(LabelLimits(max_ml=1e9),) * len(spec.labels))
-    spec, deadline = replace(spec, limits=unlimited), time.monotonic() + seconds
-    shells: list[float] = []
-    removed, scores = [0.0], []
-    for case in spread(validation, CASES_RUN):
-        score, results = _right_results(spec, backend, dataset, case)
-        scores.append(score)
-        shells += filter(None, (result.models[0].shell_mm for result in results))
-        removed += map(removed_share, results)
-        if time.monotonic() > deadline:
-            break
-    if not shells or np.mean(scores) < MIN_DICE:
+    deadline = time.monotonic() + seconds
+    limits = Limits(shell_mm=1e9, removed_share=1, labels=_label_limits(spec, dataset))
+
+    def run(copies: Copies, most: int, limits: Limits) -> Iterator[list[_Trial]]:
+        for case in spread(validation, most):
+            if time.monotonic() < deadline or (copies is ordinary_copies and case is validation[0]):
+                yield list(_trials(replace(spec, limits=limits), backend, dataset, case, copies))
+
+    cases = list(run(ordinary_copies, CASES_RUN, limits))
+    ordinary = [trial for trial in chain(*cases) if trial.dice_loss <= RIGHT_DICE_LOSS]
+    shells = [trial.shell_mm for trial in ordinary if trial.shell_mm]
+    if not shells or np.mean([unaltered.dice for unaltered, *_ in cases]) < MIN_DICE:
         return None
-    count = len(scores)
-    return Limits(
-        shell_mm=round(max(shells) * (1.12 + 0.6 / count), 3),
-        removed_share=round(min(1, max(REMOVED_SHARE, max(removed) * (1.5 + 1 / count))), 3),
-        labels=_label_limits(spec, dataset),
+    removed = max(trial.removed for trial in ordinary) * (1.5 + 1 / len(cases))
+    limits = replace(limits, removed_share=round(min(1, max(REMOVED_SHARE, removed)), 3))
+    mangled = list(chain(*run(partial(mangled_copies, is_ct=spec.modality == "CT"), CASES_MANGLED, limits)))
+    mirrored = [trial.dice for trial in mangled if trial.change == "mirrored"]
+    is_one_sided = len(spec.inputs) == 1 and bool(mirrored) and bool(np.median(mirrored) < SAME_ORGAN)
+    usual_ml = round(float(np.median([unaltered.millilitres for unaltered, *_ in cases])), 1)
+    # A one-sided model's mirrored scans have a check of their own.
+    judged = [trial for trial in mangled if not (is_one_sided and trial.change in MIRRORING)]
+    return replace(
+        limits, shell_mm=_shell_limit(max(shells), len(cases), judged), one_sided_ml=usual_ml if is_one_sided else None
     )
 
 
-def _right_results(spec: ModelSpec, backend: Backend, dataset: Dataset, case: Case) -> tuple[float, list[Segmentation]]:
-    """The case's Dice; and its result, with those of its ordinary copies that score about as well."""
+def _shell_limit(ordinary_mm: float, cases: int, mangled: Sequence[_Trial]) -> float:
+    """Room for the next patient, and for right masks of mangled scans, but none for a wrong mask that needs it."""
+    least = ORDINARY_MARGIN * ordinary_mm
+    shells = [(trial.shell_mm, trial.dice_loss) for trial in mangled if trial.shell_mm and not trial.is_refused]
+    wrong = min((mm for mm, loss in shells if loss > WRONG_DICE_LOSS and mm > least), default=math.inf)
+    right = max([ordinary_mm, *(mm for mm, loss in shells if loss <= RIGHT_DICE_LOSS and mm < wrong)])
+    roomy = max(least + 0.6 * ordinary_mm / cases, MANGLED_MARGIN * right)
+    return round(max(least, min(roomy, (right + wrong) / 2)), 3)
+
+
+def _trials(spec: ModelSpec, backend: Backend, dataset: Dataset, case: Case, copies: Copies) -> Iterator[_Trial]:
+    """The case itself; and, if both its mask and its label hold anything, those copies that the model would take."""
+
+    def trial(change: str, scans: Sequence[Scan], truth: np.ndarray, unaltered_dice: float | None) -> _Trial:
+        result = segment_scan(scans[0], spec, backend, others=scans[1:])
+        dice, shell_mm = mean_dice(result.mask, truth, len(spec.labels)), result.models[0].shell_mm
+        loss = 0 if unaltered_dice is None else unaltered_dice - dice
+        millilitres = sum(result.volumes_ml.values())
+        return _Trial(change, dice, loss, shell_mm, millilitres, removed_share(result), bool(result.reasons))
+
     scan, truth = dataset.read(case)
-    others = dataset.read_others(case, scan)
-    results = [segment_scan(scan, spec, backend, others=others)]
-    score = mean_dice(results[0].mask, truth, len(spec.labels))
-    if not truth.any() or not results[0].mask.any():
-        return score, results
-    for first, *rest in zip(*(ordinary_copies(channel, truth) for channel in (scan, *others)), strict=True):
-        result = segment_scan(first.scan, spec, backend, others=[copy.scan for copy in rest])
-        if mean_dice(result.mask, first.truth, len(spec.labels)) >= score - DICE_SLACK:
-            results.append(result)
-    return score, results
+    scans = [scan, *dataset.read_others(case, scan)]
+    yield (unaltered := trial("none", scans, truth, None))
+    if not truth.any() or not unaltered.shell_mm:
+        return
+    for first, *rest in zip(*(copies(channel, truth) for channel in scans), strict=True):
+        try:
+            check_suitable(first.scan, spec)
+            yield trial(first.name, [copy.scan for copy in (first, *rest)], first.truth, unaltered.dice)
+        except ScanError:
+            continue
 
 
 def _label_limits(spec: ModelSpec, dataset: Dataset) -> tuple[LabelLimits, ...]:

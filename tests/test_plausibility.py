@@ -2,7 +2,9 @@
 
 import json
 import pickle
+from contextlib import nullcontext
 from dataclasses import asdict, replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from scipy.ndimage import gaussian_filter
 
 from export.labelled.dataset import Dataset
 from export.limits import measure_limits
-from runtime import ImplausibleError, Scan, ScanError, Segmenter, read_scan
+from runtime import ImplausibleError, Scan, ScanError, Segmenter, Stream, read_scan
 from runtime.backends.base import Backend, BlockingLane
 from runtime.cli import main
 from runtime.model.file import Model
@@ -105,6 +107,51 @@ def test_clean_up_reports_what_it_removed():
     assert result.warnings == ["clean-up removed 10 ml of stray bright"] and result.doubt is None
 
 
+def right_side_only(slab):
+    """Takes what is bright on the patient's right for its organ, and is less sure of what is dimmer."""
+    logits = 20 * (slab[:, :, 2:-2] - 0.5)
+    logits[..., slab.shape[-1] // 2 :] = -10
+    return logits
+
+
+def two_organs(mirrored):
+    """A large, sharp one on the right, and a small, blurred one on the left."""
+    voxels = np.zeros((12, 32, 32), np.float32)
+    voxels[2:10, 10:20, 20:28] = 70
+    voxels = gaussian_filter(voxels, (0, 2, 2))
+    voxels[2:10, 6:26, 2:13], voxels[:, 0] = 100, 10
+    return Scan(voxels[..., ::-1] if mirrored else voxels, np.eye(4))
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_doubtful_or_small_mask_is_refused_where_the_mirror_image_gives_a_likelier_one(streamed):
+    backend = Backend("one-sided", "cpu", "fp32", [BlockingLane(right_side_only)])
+
+    def reasons(scan, limits):
+        spec = replace(SPEC, limits=limits, slabs=replace(SPEC.slabs, any_depth=True))
+        if not streamed:
+            return [reason.code for reason in segment_scan(scan, spec, backend).reasons]
+        stream = Stream(SimpleNamespace(spec=spec, sha256=""), lambda: nullcontext(backend), None, False, 64)
+        for piece in slices_of(replace(scan, modality="CT", voxels=np.where(scan.voxels > 0, scan.voxels, -1000))):
+            stream.push(piece)
+        return [reason.code for reason in stream.finish(accept_implausible=True).reasons]
+
+    wrong = segment_scan(two_organs(mirrored=True), SPEC, backend)
+    any_mean = replace(LIMITS, labels=(LabelLimits(max_ml=10),))
+    doubtful, sure = (replace(any_mean, shell_mm=wrong.models[0].shell_mm / doubt) for doubt in (0.9, 0.6))
+    ours = sum(wrong.volumes_ml.values())
+    assert reasons(two_organs(mirrored=True), doubtful) == []
+    assert reasons(two_organs(mirrored=True), replace(sure, one_sided_ml=ours)) == []
+    for limits in (replace(doubtful, one_sided_ml=ours), replace(sure, one_sided_ml=4 * ours)):
+        assert reasons(two_organs(mirrored=True), limits) == ["implausible_mirrored"]
+        assert reasons(two_organs(mirrored=False), replace(limits, one_sided_ml=100)) == []
+
+
+def test_a_doubtful_mask_stays_where_the_mirror_image_gives_the_same():
+    shell_mm = segment_scan(body(blur=1), SPEC, STEEP).models[0].shell_mm
+    assert codes(body(blur=1), replace(SPEC, limits=replace(LIMITS, shell_mm=shell_mm / 0.9, one_sided_ml=100))) == []
+
+
 @pytest.fixture
 def strict(tmp_path):
     """A model file whose every mask is too large."""
@@ -155,7 +202,7 @@ def test_limits_measured_on_right_masks_pass_those_and_refuse_an_unsure_one(tmp_
         save((voxels > 50).view(np.uint8), tmp_path / f"labelsTr/{number}.nii")
     dataset, unlimited = Dataset.open(tmp_path), replace(SPEC, limits=None)
     few, more = (measure_limits(unlimited, STEEP, dataset, dataset.cases()[-count:]) for count in (1, 3))
-    assert few.shell_mm > more.shell_mm and not more.labels[0].usually_cut_off
+    assert few.shell_mm > more.shell_mm and not more.one_sided_ml and not more.labels[0].usually_cut_off
     spec = ModelSpec.from_json(json.loads(json.dumps(asdict(replace(SPEC, limits=more)))))
     assert spec.limits == more and codes(body(blur=1), spec) == []
     assert codes(body(unsure), spec) == ["implausible_outline"]
@@ -163,10 +210,22 @@ def test_limits_measured_on_right_masks_pass_those_and_refuse_an_unsure_one(tmp_
     assert measure_limits(unlimited, inverse, dataset, dataset.cases()) is None
 
 
+def test_a_model_that_marks_the_wrong_organ_in_a_mirrored_scan_is_one_sided(tmp_path):
+    (tmp_path / "dataset.json").write_text('{"channel_names": {"0": "CT"}, "labels": {"background": 0, "bright": 1}}')
+    scan = two_organs(mirrored=False)
+    scan = replace(scan, voxels=np.where(scan.voxels > 0, scan.voxels, -1000))
+    scan.voxels[2:10, 6:26, 13] = 45  # An unsure rim.
+    for name, voxels in (("imagesTr/a_0000.nii", scan.voxels), ("labelsTr/a.nii", (scan.voxels == 100).view(np.uint8))):
+        (tmp_path / name).parent.mkdir()
+        save_nifti(replace(scan, voxels=voxels), tmp_path / name)
+    dataset, backend = Dataset.open(tmp_path), Backend("one-sided", "cpu", "fp32", [BlockingLane(right_side_only)])
+    assert measure_limits(SPEC, backend, dataset, dataset.cases()).one_sided_ml == pytest.approx(1.8, abs=0.1)
+
+
 def test_a_card_states_its_limits_once_or_that_it_has_none():
     without = card_with_limits("# A card", None, ("bright",))
     card = card_with_limits(without, LIMITS, ("bright",))
-    assert "no limits" in without and "no limits" not in card and "the bright is over 10 ml" in card
+    assert "no limits" in without and "no limits" not in card and "the bright mask is over 10 ml" in card
     assert card_with_limits(card, LIMITS, ("bright",)) == card
 
 

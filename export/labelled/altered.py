@@ -9,6 +9,9 @@ from scipy.ndimage import find_objects, uniform_filter1d
 from runtime.scan import Scan
 from runtime.scan.axes import nearest_axes, reorient
 
+# The mangled copies whose left and right are swapped.
+MIRRORING = ("mirrored", "turned 180 degrees", "feet first")
+
 
 class Copy(NamedTuple):
     name: str
@@ -46,9 +49,9 @@ class _Upright:
         voxels[start : start + count] = self.air
         return self.copy(name, voxels)
 
-    def beside(self, name: str, thing: np.ndarray) -> Copy:
-        voxels = np.concatenate([self.voxels, thing], axis=2)
-        return self.copy(name, voxels, np.pad(self.truth, ((0, 0), (0, 0), (0, thing.shape[2]))))
+    def beside(self, name: str, thing: np.ndarray, its_truth: np.ndarray | None = None) -> Copy:
+        its_truth = np.zeros(thing.shape, self.truth.dtype) if its_truth is None else its_truth
+        return self.copy(name, np.dstack([self.voxels, thing]), np.dstack([self.truth, its_truth]))
 
 
 def ordinary_copies(scan: Scan, truth: np.ndarray) -> Iterator[Copy]:
@@ -91,4 +94,5 @@ def mangled_copies(scan: Scan, truth: np.ndarray, *, is_ct: bool) -> Iterator[Co
     yield case.blanked("a blank block", case.middle, max(1, case.length // 3))
     depth, height, width = case.voxels.shape
     yield case.beside("a pad at the edge", np.full((depth, height, width // 3), case.organ, np.float32))
-    yield case.beside("a second body", case.voxels)
+    # A mask of either body alone would pass for the patient's, so only one of both is right.
+    yield case.beside("a second body", case.voxels, case.truth)

@@ -11,6 +11,7 @@ from runtime.backends.ensemble import Ensemble
 from runtime.model.spec import ModelSpec
 from runtime.pipeline.finish import finish
 from runtime.pipeline.grid import Grid
+from runtime.pipeline.mirror import is_worth_mirroring, judged_against_its_mirror_images, thinned
 from runtime.pipeline.patches.caveats import patch_caveats
 from runtime.pipeline.patches.run import Canvas, run_patches
 from runtime.pipeline.schedule import Flag, Progress, Timings, run_network
@@ -81,7 +82,12 @@ def segment_scan(
             stitcher.add(short.wanted, short.values)
     else:
         run(view, target=stitcher, progress=meter.between(meter.share, 1))
-    return finished(labels=labels, components=stitcher.components, shell=stitcher.shell)
+    result = finished(labels=labels, components=stitcher.components, shell=stitcher.shell)
+    if others or not is_worth_mirroring(result):
+        return result
+    with timings.stage("plausibility"):
+        again = partial(segment_scan, backend=backend, labels=labels, cancel=cancel)
+        return judged_against_its_mirror_images(result, thinned(scan, spec, slices), again)
 
 
 class _Meter:

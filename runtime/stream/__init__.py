@@ -4,6 +4,7 @@ import math
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,8 @@ from runtime.errors import ModalityError, ModelError, ScanError, SegmentationErr
 from runtime.model.file import Model
 from runtime.model.spec import ModelSpec
 from runtime.pipeline.finish import finish, refuse_implausible
+from runtime.pipeline.mirror import Sample, is_worth_mirroring, judged_against_its_mirror_images
+from runtime.pipeline.run import segment_scan
 from runtime.pipeline.schedule import Timings, run_network
 from runtime.pipeline.shell import Shell
 from runtime.pipeline.stitch import Stitcher
@@ -39,7 +42,10 @@ class SliceMask(NamedTuple):
 
 
 class Stream:
-    """Made by `Segmenter.stream`. It keeps only the slices that a pending mask needs. Threads may share it."""
+    """Made by `Segmenter.stream`. Threads may share it.
+
+    It keeps only the slices that a pending mask needs and, to judge a one-sided organ, one in each stride of the model.
+    """
 
     def __init__(
         self,
@@ -59,6 +65,7 @@ class Stream:
         self._series: Series | None = None
         self._stride, self._ended = 1, False
         self._pixels: dict[int, np.ndarray] = {}
+        self._sample: dict[int, np.ndarray] = {}
         self._pending: dict[int, int] = {}  # Each waiting slice's place in the order of arrival.
         self._masks: dict[int, np.ndarray] = {}
         self._sources = Sources()
@@ -150,6 +157,8 @@ class Stream:
         for index in sorted(self._pending):
             if all(i in series for i in self._context(series, index)):
                 self._masks[index] = mask = self._segment(series, index)
+                if self._spec.limits and self._spec.limits.one_sided_ml and index % self._stride == 0:
+                    self._sample[index] = self._pixels[index]
                 ready.append(SliceMask(self._pending.pop(index), series.position(index).copy(), mask))
         needed = {i for index in self._pending for i in self._context(series, index)}
         needed |= {0} if self._starts_at_end else set()  # It stands in for every slice beyond it.
@@ -182,6 +191,13 @@ class Stream:
             slices=range(len(mask)),
             shell=self._shell,
         )
+        sample, self._sample = self._sample, {}
+        if sample and is_worth_mirroring(finished):
+            voxels = np.stack([sample[index] for index in sorted(sample)])
+            every = slice(min(sample) - series.indices.start, None, self._stride)
+            with self._take_turn() as backend, self._timings.stage("plausibility"):
+                again = partial(segment_scan, backend=backend)
+                finished = judged_against_its_mirror_images(finished, Sample(voxels, (every, *np.s_[:, :])), again)
         return Result.of(finished)
 
 
