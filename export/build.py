@@ -109,7 +109,7 @@ def _measured(model: Model, arguments: argparse.Namespace, validation: Sequence[
     with closing(open_backend(model)) as backend:
         if arguments.shortcuts:
             dataset = Dataset.open(arguments.shortcuts)
-            scans = (dataset.read(case)[0] for case in spread(dataset.cases(), SHORTCUT_CASES))
+            scans = [dataset.read(case)[0] for case in spread(dataset.cases(), SHORTCUT_CASES)]
             shortcuts, verdict = try_shortcuts(spec, backend, scans)
             spec = replace(spec, shortcuts=shortcuts)
             print(verdict)

@@ -1,7 +1,9 @@
 """Trying the runtime's shortcuts on real scans, and keeping those that leave every mask the same."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
+from typing import Any
 
 import numpy as np
 from scipy.ndimage import label, zoom
@@ -20,25 +22,40 @@ MIN_AGREEMENT = 0.995
 THINNEST_SHARE_OF_PIXEL = 0.6
 
 
-def try_shortcuts(spec: ModelSpec, backend: Backend, scans: Iterable[Scan]) -> tuple[Shortcuts, str]:
-    """The shortcut that suits this kind of model, if it holds on every scan that it applies to; and the evidence."""
+def try_shortcuts(spec: ModelSpec, backend: Backend, scans: Sequence[Scan]) -> tuple[Shortcuts, str]:
+    """Those that suit this kind of model, and hold together on every scan that they apply to; and the evidence."""
     if spec.spacing[0] is None or spec.channels[1:]:
         return Shortcuts(), "no shortcut suits this model"
+    kept, verdicts = Shortcuts(), []
+    for name, change, suited in _candidates(spec, scans):
+        trying = replace(kept, **change)
+        agreements = [_agreement(scan, replace(spec, shortcuts=trying), backend) for scan in suited]
+        if not agreements:
+            verdicts.append(f"{name} was not tried: no scan is large enough to need it")
+            continue
+        kept = trying if min(agreements) >= MIN_AGREEMENT else kept
+        verdicts.append(
+            f"{name} is {'kept' if kept is trying else 'dropped'}: on {len(agreements)} case(s) the masks agree to a"
+            f" Dice of {min(agreements):.4f} or more"
+        )
+    return kept, "\n".join(verdicts)
+
+
+def _candidates(spec: ModelSpec, scans: Sequence[Scan]) -> Iterator[tuple[str, dict[str, Any], Iterable[Scan]]]:
+    """Each one's name, its setting, and the scans to try it on."""
+    assert spec.spacing[0]
     if spec.spacing[2]:
-        name, shortcuts = "locating the organ first", Shortcuts(locate=True)
-        scans = (scan for scan in scans if np.prod(fit_grid(scan, spec).shape[1:]) >= MIN_PLANE_TO_LOCATE)
-    else:
-        thinnest_mm = round(THINNEST_SHARE_OF_PIXEL * spec.spacing[0], 2)
-        name, shortcuts = f"averaging slices up to {thinnest_mm} mm", Shortcuts(thinnest_mm=thinnest_mm)
-        scans = (_with_thin_slices(scan, spec, thinnest_mm / 2) for scan in scans)
-    agreements = [_agreement(scan, replace(spec, shortcuts=shortcuts), backend) for scan in scans]
-    if not agreements:
-        return Shortcuts(), f"{name} was not tried: no scan is large enough to need it"
-    kept = min(agreements) >= MIN_AGREEMENT
-    return shortcuts if kept else Shortcuts(), (
-        f"{name} is {'kept' if kept else 'dropped'}: on {len(agreements)} case(s) the masks agree to a Dice of"
-        f" {min(agreements):.4f} or more"
-    )
+        wide = (scan for scan in scans if np.prod(fit_grid(scan, spec).shape[1:]) >= MIN_PLANE_TO_LOCATE)
+        yield "locating the organ first", {"locate": True}, wide
+        return
+    thinnest_mm = round(THINNEST_SHARE_OF_PIXEL * spec.spacing[0], 2)
+
+    def thin() -> Iterator[Scan]:
+        return (_with_thin_slices(scan, spec, thinnest_mm / 2) for scan in scans)
+
+    yield f"averaging slices up to {thinnest_mm} mm", {"thinnest_mm": thinnest_mm}, thin()
+    if spec.slabs.context_mm and spec.clean_up.keep_largest:
+        yield "locating the organ first", {"locate": True}, chain(scans, thin())
 
 
 def _agreement(scan: Scan, spec: ModelSpec, backend: Backend) -> float:

@@ -64,6 +64,26 @@ def test_a_part_that_the_coarse_pass_cannot_see_is_not_lost(with_column):
     np.testing.assert_array_equal(run(Scan(voxels, np.eye(4)), LOCATING)[0], voxels > 50)
 
 
+def test_each_slab_of_a_slanting_column_runs_on_its_own_part_of_the_planes():
+    voxels = np.zeros((64, 190, 200), np.int16)
+    for z, plane in enumerate(voxels):
+        plane[20 + 2 * z : 40 + 2 * z, 90:110] = 100
+    backend, sizes = counting_backend(LOCATING)
+    np.testing.assert_array_equal(segment_scan(Scan(voxels, np.eye(4)), LOCATING, backend).mask, voxels > 50)
+    assert max(sizes[-16:]) <= LOCATING.slabs.depth * 80 * 64
+
+
+@pytest.mark.parametrize("with_spur", [False, True])
+@pytest.mark.parametrize("orientation", ORIENTATIONS[:8:3])
+def test_slices_between_probes_run_around_the_organ_and_lose_no_spur_that_the_probes_miss(with_spur, orientation):
+    voxels = np.tile(column(), (3, 1, 1))
+    voxels[19, 80, 5:90] = 100 * with_spur
+    scan = restored_scan(Scan(voxels, np.diag([3.0, 3, 3, 1])), *orientation)
+    (mask, work), (_, whole_work) = (run(scan, replace(STRIDED, shortcuts=Shortcuts(locate=s))) for s in (True, False))
+    np.testing.assert_array_equal(mask, scan.voxels > 50)
+    assert work < 0.6 * whole_work
+
+
 def test_thin_slices_are_averaged_and_thick_ones_are_not():
     thin, thick = phantom((150, 37, 30), (3, 3, 0.8)), phantom((60, 37, 30), (3, 3, 2))
     (mask, work), (plain, plain_work) = (

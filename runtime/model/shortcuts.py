@@ -7,9 +7,10 @@ from runtime.model.checks import require
 
 @dataclass(frozen=True)
 class Shortcuts:
-    """With `locate`, a first pass on a grid twice as coarse finds the part of the planes that holds the organ.
+    """With `locate`, a first pass finds the part of the planes that holds the organ: on a grid twice as coarse or,
+    for a model that runs on the scan's own slices, on every few of those.
 
-    A model that runs on the scan's own slices averages thinner ones up to `thinnest_mm`.
+    Such a model averages thinner ones up to `thinnest_mm`.
     """
 
     locate: bool = False

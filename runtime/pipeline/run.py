@@ -14,13 +14,17 @@ from runtime.pipeline.grid import Grid
 from runtime.pipeline.mirror import is_worth_mirroring, judged_against_its_mirror_images, thinned
 from runtime.pipeline.patches.caveats import patch_caveats
 from runtime.pipeline.patches.run import Canvas, run_patches
-from runtime.pipeline.schedule import Flag, Progress, Timings, run_network
-from runtime.pipeline.shortcuts import Logits, take_shortcuts
+from runtime.pipeline.schedule import Flag, Progress, Timings, run_network, run_slabs
+from runtime.pipeline.shortcuts import take_shortcuts
+from runtime.pipeline.slabs import Add, Slab
 from runtime.pipeline.stitch import Stitcher
 from runtime.pipeline.view import ModelView
 from runtime.scan import Scan
 from runtime.segmentation import Origin, Segmentation
 from runtime.support.memory import zeros
+
+# From this size, the network hands back its working memory before the mask takes its own.
+LARGE_SCAN_VOXELS = 2**26
 
 
 def segment_scan(
@@ -68,20 +72,26 @@ def segment_scan(
         view = ModelView(scan, spec, skip_air=skip_empty, others=others)
     # Skipping slices can miss thin, separate pieces, so it is only for models that would discard those.
     skip_slices = skip_empty and spec.clean_up.keep_largest
-    run = partial(run_network, backend=backend, timings=timings, cancel=cancel, skip_slices=skip_slices)
     meter = _Meter(progress)
 
-    def gather(grid: Grid, start: float, end: float) -> Logits:
-        run(view.on(grid), target=(logits := Logits(grid, spec)), progress=meter.between(start, end))
-        return logits
+    def run(grid: Grid, slabs: Sequence[Slab], add: Add, shares: tuple[float, float], *, rough: bool = False) -> None:
+        part = view.on(grid)
+        run_slabs(
+            part, backend, slabs, add=add, shares=shares, progress=meter, rough=rough, timings=timings, cancel=cancel
+        )
 
-    short = take_shortcuts(view.grid, spec, gather) if skip_empty and len(slices) == len(mask) else None
+    is_whole = skip_empty and len(slices) == len(mask)
+    short = take_shortcuts(view.grid, spec, run, skip_slices=skip_slices) if is_whole else None
     stitcher = Stitcher(short.grid if short else view.grid, spec, mask, slices=slices, probabilities=maps)
     if short:
         with timings.stage("stitch"):
-            stitcher.add(short.wanted, short.values)
+            if mask.size >= LARGE_SCAN_VOXELS:
+                backend.rest()
+            stitcher.add(range(short.grid.z.size), short.values)
+        meter(1)
     else:
-        run(view, target=stitcher, progress=meter.between(meter.share, 1))
+        rest = meter.onwards()
+        run_network(view, backend, stitcher, timings=timings, progress=rest, cancel=cancel, skip_slices=skip_slices)
     result = finished(labels=labels, components=stitcher.components, shell=stitcher.shell)
     if others or not is_worth_mirroring(result):
         return result
@@ -91,15 +101,17 @@ def segment_scan(
 
 
 class _Meter:
-    """Progress that never falls, over passes that each count from 0 to 1."""
+    """Progress that never falls, though the whole grid may have to run after a shortcut has."""
 
     def __init__(self, progress: Progress | None) -> None:
-        self._progress, self.share = progress, 0.0
+        self._progress, self._share = progress, 0.0
 
-    def between(self, start: float, end: float) -> Progress:
-        def report(done: float) -> None:
-            self.share = end if done == 1 else start + (end - start) * done
-            if self._progress:
-                self._progress(self.share)
+    def __call__(self, share: float) -> None:
+        if self._progress and share > self._share:
+            self._progress(share)
+        self._share = max(self._share, share)
 
-        return report
+    def onwards(self) -> Progress:
+        """For a pass that counts from 0 to 1 over what is left."""
+        start = self._share
+        return lambda done: self(1 if done == 1 else start + (1 - start) * done)

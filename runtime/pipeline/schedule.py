@@ -2,8 +2,9 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from typing import NamedTuple, Protocol
@@ -12,27 +13,20 @@ import numpy as np
 
 from runtime.backends.base import Backend, Lane, blamed_on
 from runtime.errors import BackendError, CancelledError
-from runtime.pipeline.slabs import Slab, Tile, plan_gaps, plan_slabs, plan_tiles
+from runtime.pipeline.slabs import Add, Slab, Tile, plan_gaps, plan_probes, plan_slabs, plan_tiles, shortened
+from runtime.pipeline.stitch import Stitcher
 from runtime.pipeline.view import ModelView
 
 Progress = Callable[[float], object]
+# Longer slabs are no faster on a CPU, and their tensors take hundreds of megabytes.
+CPU_SLAB_VOXELS = 50_000
+ROUGH_PLANE = 128
 
 
 class Flag(Protocol):
     """A `threading.Event`, or anything like one."""
 
     def is_set(self) -> bool: ...
-
-
-class Target(Protocol):
-    """Takes the logits of the `wanted` slices of a grid, and notes those that are `occupied` by the organ."""
-
-    occupied: set[int]
-
-    @property
-    def wanted(self) -> range: ...
-
-    def add(self, kept: range, logits: np.ndarray) -> None: ...
 
 
 class Timings(dict[str, float]):
@@ -93,7 +87,7 @@ def run_jobs(jobs: Iterable[Job], *, timings: Timings, cancel: Flag | None, repo
 def run_network(
     view: ModelView,
     backend: Backend,
-    target: Target,
+    target: Stitcher,
     *,
     timings: Timings,
     progress: Progress | None = None,
@@ -103,36 +97,36 @@ def run_network(
     """With `skip_slices`, a model with strided slabs runs one phase of the stride first, to find the organ."""
     plan, wanted = view.spec.slabs, target.wanted
     stride = plan.stride(view.grid.z.mm)
-
-    def run(slabs: list[Slab], start: float, end: float) -> None:
-        def report(done: int) -> None:
-            if progress:
-                progress(end if done == len(slabs) else start + (end - start) * done / len(slabs))
-
-        _run_slabs(slabs, view, backend, target, timings=timings, report=report, cancel=cancel)
-        if not slabs:
-            report(0)
-
-    slabs = list(plan_slabs(plan, wanted, stride))
+    run = partial(run_slabs, view, backend, add=target.add, timings=timings, progress=progress, cancel=cancel)
     if skip_slices and stride > 1 and plan.any_depth:
-        run([slab for slab in slabs if slab.kept.start in wanted[::stride]], 0, 1 / stride)
-        run(list(plan_gaps(plan, wanted, stride, target.occupied)), 1 / stride, 1)
+        run(list(plan_probes(plan, wanted, stride)), shares=(0, 1 / stride))
+        run(list(plan_gaps(plan, wanted, stride, target.occupied)), shares=(1 / stride, 1))
     else:
-        run(slabs, 0, 1)
+        run(list(plan_slabs(plan, wanted, stride)), shares=(0, 1))
 
 
-def _run_slabs(
-    slabs: list[Slab],
+def run_slabs(
     view: ModelView,
     backend: Backend,
-    target: Target,
+    slabs: Sequence[Slab],
     *,
+    add: Add,
+    shares: tuple[float, float],
     timings: Timings,
-    report: Callable[[int], None],
+    progress: Progress | None,
     cancel: Flag | None,
+    rough: bool = False,
 ) -> None:
-    plan, (_, height, width) = view.spec.slabs, view.grid.shape
-    tiles = list(product(plan_tiles(plan, height, backend.max_plane), plan_tiles(plan, width, backend.max_plane)))
+    """Its `progress` goes from one of the `shares` to the other.
+
+    A `rough` run's tiles are small, and overlap too little to match exactly.
+    """
+    plan, (_, height, width), side = view.spec.slabs, view.grid.shape, backend.max_plane
+    if rough:
+        plan, side = replace(plan, halo=plan.plane_multiple), min(side, ROUGH_PLANE)
+    if plan.any_depth and backend.device == "cpu":
+        slabs = [part for slab in slabs for part in shortened(slab, max(CPU_SLAB_VOXELS // (height * width), 4))]
+    tiles = list(product(plan_tiles(plan, height, side), plan_tiles(plan, width, side)))
     channels = len(view.spec.inputs)
     # Only a tiled slab passes through these; any other goes straight to and from the backend's buffers.
     whole_input = np.empty((channels, plan.depth, height, width) if len(tiles) > 1 else 0, np.float32)
@@ -158,11 +152,14 @@ def _run_slabs(
             whole_logits[:, : logits.shape[1], rows.kept, columns.kept] = logits[..., rows.within, columns.within]
             logits = np.ascontiguousarray(whole_logits[:, : logits.shape[1]]) if tile is tiles[-1] else logits
         if tile is tiles[-1]:
-            target.add(slab.kept, logits)
+            add(slab.kept, logits)
 
     def report_whole_slabs(taken: int) -> None:
-        if taken % len(tiles) == 0:
-            report(taken // len(tiles))
+        (start, end), done = shares, taken // len(tiles)
+        if progress and taken % len(tiles) == 0:
+            progress(end if done == len(slabs) else start + (end - start) * done / len(slabs))
 
     jobs = (Job(backend, partial(fill, *piece), partial(take, *piece)) for piece in product(slabs, tiles))
     run_jobs(jobs, timings=timings, cancel=cancel, report=report_whole_slabs)
+    if not slabs:
+        report_whole_slabs(0)

@@ -1,12 +1,17 @@
 """Which slabs, and which tiles of their planes, the network runs on."""
 
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from itertools import groupby
 from typing import NamedTuple
 
+import numpy as np
+
 from runtime.errors import BackendError
 from runtime.model.spec import Slabs
+
+# Takes a slab's kept slices, and its logits [classes, z, y, x].
+Add = Callable[[range, np.ndarray], None]
 
 
 class Slab(NamedTuple):
@@ -35,6 +40,11 @@ def plan_slabs(plan: Slabs, wanted: range, stride: int = 1) -> Iterator[Slab]:
             yield Slab(range(first - plan.margin * stride, first + (count + plan.margin) * stride, stride), kept)
 
 
+def plan_probes(plan: Slabs, wanted: range, stride: int) -> Iterator[Slab]:
+    """The slabs that give the slices `wanted[::stride]`."""
+    return (slab for slab in plan_slabs(plan, wanted, stride) if slab.kept.start in wanted[::stride])
+
+
 def plan_gaps(plan: Slabs, wanted: range, stride: int, occupied: Container[int]) -> Iterator[Slab]:
     """After the slices `wanted[::stride]` were run: the others, but for gaps between two that are not `occupied`.
 
@@ -49,6 +59,13 @@ def plan_gaps(plan: Slabs, wanted: range, stride: int, occupied: Container[int])
         if needed and (probes := list(group)):
             span = range(probes[0], min(probes[-1] + stride, wanted.stop))
             yield from (slab for slab in plan_slabs(plan, span, stride) if slab.kept.start not in wanted[::stride])
+
+
+def shortened(slab: Slab, most: int) -> Iterator[Slab]:
+    """For a network that takes any depth: the same slices, from about equal slabs that each keep at most so many."""
+    length, context = math.ceil(len(slab.kept) / math.ceil(len(slab.kept) / most)), len(slab.read) - len(slab.kept)
+    for start in range(0, len(slab.kept), length):
+        yield Slab(slab.read[start : start + length + context], slab.kept[start : start + length])
 
 
 def plan_tiles(plan: Slabs, size: int, limit: int) -> list[Tile]:
