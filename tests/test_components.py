@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from runtime.model.spec import CleanUp
 from runtime.pipeline.clean_up import clean_up
 from runtime.pipeline.kernels.components import ComponentFinder
-from runtime.pipeline.kernels.survey import SURE, count_shell
+from runtime.pipeline.shell import SURE, count_shell
 from runtime.scan import Scan
 from tests.phantoms import ORIENTATIONS, THRESHOLD_SPEC, restore, restored_scan, threshold_result
 from tests.test_kernels import seeds, speckled

@@ -5,10 +5,14 @@ import math
 import numpy as np
 
 from runtime.pipeline.grid import Axis, Grid
-from runtime.pipeline.kernels.survey import CROSSINGS_IN_X, CROSSINGS_IN_Y, UNSURE, count_shell
 
+UNSURE, CROSSINGS_IN_X, CROSSINGS_IN_Y = range(3)
+# The logit of a probability of 0.9.
+SURE = np.float32(math.log(9))
 # Model voxels around the mask's box that still count. A pad or an arm further off says nothing about the organ.
 MARGIN = 4
+# Few enough to stay in the cache, and to count in a byte.
+SLICES_AT_ONCE = 16
 
 
 class Shell:
@@ -31,6 +35,25 @@ class Shell:
         totals = self._counts[:, _span(y, box), _span(x, box)].sum(axis=(1, 2)).tolist()
         outline_mm = totals[CROSSINGS_IN_X] * y.mm + totals[CROSSINGS_IN_Y] * x.mm
         return totals[UNSURE] * y.mm * x.mm / outline_mm if outline_mm else None
+
+
+def count_shell(best: np.ndarray, threshold: np.float32, counts: np.ndarray) -> None:
+    """Add to `counts[:, y, x]`, for each slice of the best class's logits: is it unsure there, and is the outline?"""
+    for start in range(0, len(best), SLICES_AT_ONCE):
+        seen = (block := best[start : start + SLICES_AT_ONCE]).max(axis=0) > min(threshold, -SURE)
+        if not seen.any():
+            continue
+        ends = (np.flatnonzero(seen.any(axis=across))[[0, -1]] for across in (1, 0))
+        box = [slice(max(first - 1, 0), last + 2) for first, last in ends]
+        part, (unsure, across, down) = block[:, *box], counts[:, *box]
+        inside = part > threshold
+        unsure += _slices_with(np.abs(part) < SURE)
+        across[:, :-1] += _slices_with(inside[:, :, 1:] != inside[:, :, :-1])
+        down[1:] += _slices_with(inside[:, 1:] != inside[:, :-1])
+
+
+def _slices_with(marked: np.ndarray) -> np.ndarray:
+    return marked.view(np.uint8).sum(axis=0, dtype=np.uint8)
 
 
 def _span(axis: Axis, box: tuple[slice, ...]) -> slice:

@@ -11,8 +11,8 @@ import numpy as np
 from runtime.model.spec import ModelSpec
 from runtime.pipeline.crop import cut_to
 from runtime.pipeline.grid import Axis, Grid
-from runtime.pipeline.kernels.survey import SURE
 from runtime.pipeline.logits import NOT_THE_ORGAN, Logits, span_in
+from runtime.pipeline.shell import SURE
 from runtime.pipeline.slabs import Add, Slab, plan_gaps, plan_probes, plan_slabs
 
 COARSER = 2

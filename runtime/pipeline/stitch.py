@@ -8,7 +8,6 @@ from runtime.pipeline.grid import Axis, Grid, Taps
 from runtime.pipeline.kernels.components import ComponentFinder
 from runtime.pipeline.kernels.paint import Surveyed, paint, paint_unscaled, readers_of
 from runtime.pipeline.kernels.resample import resample
-from runtime.pipeline.kernels.survey import find_rows
 from runtime.pipeline.shell import Shell
 
 
@@ -98,10 +97,10 @@ class Stitcher:
 
 def check_finite(logits: np.ndarray, threshold: np.float32) -> np.ndarray:
     """Returns, for each z and y, whether a class passes the threshold in that row."""
-    found = np.zeros(logits.shape[1:3], np.bool_)
-    if not find_rows(logits, threshold, found):
+    best = logits.max(axis=(0, 3))
+    if not (np.isfinite(best).all() and np.isfinite(logits.min())):
         raise BackendError("the network returned NaN or infinity, so no mask was made")
-    return found
+    return best > threshold
 
 
 def _taps_to(axis: Axis, slices: range) -> Taps:
