@@ -34,6 +34,7 @@ class Augmentation:
     strip: float = 0  # the share of patches with all but the organ blanked, as an earlier skull-stripping leaves
     erase: float = 0  # the share of patches with a block of background blanked, as defacing does
     turn: float = 0  # the share of patches flipped front to back or head to foot, or turned about the long axis
+    tumble: float = 0  # the share of patches with their axes in any order and direction
     thick_slices: float = 0  # the share of patches with slices 1.5 to 3.5 voxels thick, half of them sagittal
     fatty: float = 0  # the share of patches with the organ near 0 HU, in a soft-tissue window
     unenhanced: float = 0  # the share of patches with contrast agent taken away, in a soft-tissue window

@@ -22,11 +22,10 @@ from export.labelled.metrics import mean_dice
 from export.networks import Sensor3D
 from export.networks.eager import eager_backend
 from runtime.pipeline.run import segment_scan
-from runtime.support.cpu import cpu_features
 from runtime.support.terminal import say
 from train.cluster import Cluster
 from train.losses import LOSSES, reconstruction
-from train.optimiser import Optimiser
+from train.optimiser import Optimiser, has_bf16
 from train.patches import Patches
 from train.recipe import Recipe
 from train.sources import Sources, prepare_pools
@@ -147,11 +146,7 @@ class Trainer:
 
     def autocast(self) -> torch.autocast:
         """bf16 where the device has it. It needs no loss scaling."""
-        if self.cluster.device.type == "cuda":
-            native = torch.cuda.is_bf16_supported(including_emulation=False)
-        else:
-            native = "avx512bf16" in cpu_features()
-        return torch.autocast(self.cluster.device.type, torch.bfloat16, enabled=native)
+        return torch.autocast(self.cluster.device.type, torch.bfloat16, enabled=has_bf16(self.cluster.device))
 
     def _train_on(self, network: nn.Module, *batch: Tensor) -> Tensor:
         """One step. Returns its loss, or NaN if its gradient is not finite."""

@@ -77,6 +77,8 @@ class Patches(torch.utils.data.Dataset[tuple[Tensor, Tensor, Tensor]]):
         matrix = np.diag([stride, 1, -1 if strength.mirror and random.random() < 0.5 else 1]).astype(float)
         if strength.turn and random.random() < strength.turn:
             matrix = _turned(random) @ matrix
+        if strength.tumble and random.random() < strength.tumble:
+            matrix = random.permutation(np.diag(random.choice((-1, 1), 3))) @ matrix
         if random.random() < UNWARPED_SHARE:
             return self.offsets @ torch.tensor(matrix.T).float() + torch.tensor(centre).float()
         limits = np.array([strength.rotation_degrees, strength.tilt_degrees, strength.tilt_degrees])

@@ -43,6 +43,7 @@ class Recipe:
     loss: Literal["dice_and_cross_entropy", "cross_entropy", "weighted_dice"] = "dice_and_cross_entropy"
     optimiser: Literal["muon", "adam"] = "muon"
     learning_rate: float = 0.004
+    relative_steps: bool = False
     decay: float | None = None
     steps: int | None = None
     minutes: float | None = None
