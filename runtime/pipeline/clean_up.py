@@ -39,7 +39,7 @@ def clean_up(
     keep = (found.size >= rule.min_voxels) & (found.size * voxel_ml >= rule.min_ml)
     if rule.max_gap_mm:
         links = found.size * voxel_ml >= rule.min_ml / 4  # A piece that is too small to stay still bridges a gap.
-        keep &= chained(found, links, voxel_mm or [10 * voxel_ml ** (1 / 3)] * 3, rule.max_gap_mm)
+        keep &= chained(found, links, components.outline, voxel_mm or [10 * voxel_ml ** (1 / 3)] * 3, rule.max_gap_mm)
     if rule.keep_largest:
         for value in np.unique(found.label):
             members = found.label == value

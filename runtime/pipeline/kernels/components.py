@@ -64,6 +64,17 @@ class ComponentFinder:
             low[:, 0], high[:, 0] = len(self._mask) - 1 - high[:, 0], len(self._mask) - 1 - low[:, 0]
         return Components(merged[:, LABEL], merged[:, SIZE], low, high)
 
+    def outline(self, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The ends and middles of these components' runs: the component of each, and its (z, y, x)."""
+        runs, height = self._runs[: self._counts[RUNS]], self._mask.shape[1]
+        owners = self._owner[runs[:, PIECE]]
+        rows = np.repeat(np.arange(len(self._row_starts) - 1), np.diff(self._row_starts))[chosen := wanted[owners]]
+        step, y = np.divmod(rows, height)
+        first, last = runs[chosen, START], runs[chosen, STOP] - 1
+        z = len(self._mask) - 1 - step if self._backwards else step
+        points = [np.column_stack([z, y, x]) for x in (first, (first + last) // 2, last)]
+        return np.tile(owners[chosen], len(points)), np.concatenate(points)
+
     def erase(self, unwanted: np.ndarray) -> None:
         """Zero these of the components that `finish` returned."""
         if unwanted.any():
