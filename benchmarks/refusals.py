@@ -38,8 +38,9 @@ def trials(segmenter, dataset, cases, without_organ=()):
     for case in cases:
         scan, truth = dataset.read(case)
         yield try_scan(segmenter, case.name, UNALTERED, scan, truth)
-        for copies in (ordinary_copies(scan, truth), mangled_copies(scan, truth, is_ct=dataset.modality == "CT")):
-            yield from (try_scan(segmenter, case.name, *copy) for copy in copies)
+        for copies in (ordinary_copies, mangled_copies):
+            altered = copies(scan, truth, is_ct=dataset.modality == "CT")
+            yield from (try_scan(segmenter, case.name, *copy) for copy in altered)
     for path in without_organ:
         scan = read_scan(path)
         yield try_scan(segmenter, path.name, NO_ORGAN, scan, np.zeros(scan.voxels.shape, np.uint8))

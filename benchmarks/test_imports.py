@@ -11,6 +11,7 @@ import pytest
 from benchmarks import scans
 from benchmarks.processes import SLABSEG, time_process
 from export.importers.totalsegmentator import TASKS
+from runtime import Scan
 from runtime.writers.volume import write_volume
 from tests import oracles
 from tests.processes import offline
@@ -30,9 +31,15 @@ HOURS = 3600
 
 
 @pytest.fixture(scope="module")
-def trunk_file(source_ct, tmp_path_factory):
+def slices(pytestconfig):
+    return pytestconfig.getoption("slices")
+
+
+@pytest.fixture(scope="module")
+def trunk_file(source_ct, slices, tmp_path_factory):
     oracles.need_oracles()
     scan = scans.trunk(source_ct)
+    scan = Scan(scan.voxels[:slices], scan.affine)
     write_volume(scan, scan.voxels[None], path := tmp_path_factory.mktemp("trunk") / "trunk_0000.nii.gz")
     yield path
     path.unlink()
@@ -83,18 +90,18 @@ def task(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("peer", [None, "TotalSegmentator"], ids=["ours", "peer"])
-def test_totalsegmentator(timed, trunk_file, task, peer):
+def test_totalsegmentator(timed, trunk_file, slices, task, peer):
     name, home, model = task
     mask = home / "theirs.nii.gz"
     race(
         timed,
-        f"{name}, 512x512x600 trunk, whole process",
+        f"{name}, 512x512x{slices} trunk, whole process",
         model=model,
         scan=trunk_file,
         peer=peer,
         command=(*TOTALSEGMENTATOR, "-i", trunk_file, "-o", mask, "--ml", "-d", "cpu", "--task", *name.split()),
         their_mask=mask,
-        rounds=1 if name == "total" else 3,
+        rounds=1 if name == "total" else 2,
         TOTALSEG_HOME_DIR=home,
     )
 
@@ -112,13 +119,13 @@ def fullres(tmp_path_factory):
 
 
 @pytest.mark.parametrize("peer", [None, "nnUNetv2_predict"], ids=["ours", "peer"])
-def test_a_stock_3d_fullres_model(timed, trunk_file, fullres, peer):
+def test_a_stock_3d_fullres_model(timed, trunk_file, slices, fullres, peer):
     folder, model = fullres
     output = model.with_name("theirs")
     options = ("-m", folder, "-f", 0, "-device", "cpu", "--disable_tta", "-npp", 1, "-nps", 1)
     race(
         timed,
-        "3d_fullres, one fold, no mirroring, 512x512x600 trunk, whole process",
+        f"3d_fullres, one fold, no mirroring, 512x512x{slices} trunk, whole process",
         model=model,
         scan=trunk_file,
         peer=peer,

@@ -11,7 +11,7 @@ from export.card import describe, with_lineage
 from export.checkpoint import Checkpoint
 from export.convert import PRECISIONS, from_model, to_model_file
 from export.int8 import try_int8
-from export.labelled.dataset import Dataset
+from export.labelled.dataset import Dataset, scans_in
 from export.limits import measure_limits, spread
 from export.networks import ARCHITECTURES, Network, NetworkConfig
 from export.shortcuts import try_shortcuts
@@ -23,6 +23,7 @@ from runtime.errors import BackendError, ModelError
 from runtime.model.file import Model, with_int8
 from runtime.model.limits import card_with_limits
 from runtime.model.spec import ModelSpec
+from runtime.readers import read_scan
 from runtime.support.command import positive_integer, run_command
 from runtime.support.files import atomic_output, check_output
 
@@ -55,6 +56,9 @@ def main(argv: Sequence[str] | None = None, prog: str = "python -m export.build"
     parser.add_argument("--card", type=Path, help="a UTF-8 Markdown file to store as the model's card")
     parser.add_argument("--int8", type=Path, metavar="DATA", help="try INT8 for CPUs on this folder's training cases")
     parser.add_argument("--limits", type=Path, metavar="DATA", help="measure what is plausible on this folder's cases")
+    parser.add_argument(
+        "--no-organ", type=Path, metavar="FOLDER", help="with --limits: unseen scans without the labels"
+    )
     parser.add_argument("--shortcuts", type=Path, metavar="DATA", help="try leaving work out, on this folder's cases")
     parser.add_argument("-o", "--output", type=Path, help="the model file (default: ARCH.slabseg)")
     parser.add_argument("--onnx", type=Path, help="also write a plain ONNX graph, for other tools")
@@ -75,6 +79,8 @@ def _build(arguments: argparse.Namespace) -> None:
     output = check_output(arguments.output or f"{config.arch}.slabseg", inputs)
     if output.suffix != ".slabseg" or (arguments.onnx and check_output(arguments.onnx, inputs).suffix != ".onnx"):
         raise ModelError("the model file's name must end in .slabseg, and a plain graph's in .onnx")
+    if arguments.no_organ and (not arguments.limits or len(spec.inputs) > 1):
+        raise ModelError("--no-organ goes with --limits, for a model with one channel")
     dataset = Dataset.open(arguments.int8) if arguments.int8 else None
     if arguments.shortcuts or arguments.limits:
         validation = run.run["cases"]["validation"] if run else ()
@@ -118,7 +124,8 @@ def _measured(model: Model, arguments: argparse.Namespace, validation: Sequence[
             if len(dataset.labels) != len(spec.labels):
                 raise ModelError(f"{dataset.folder} has {len(dataset.labels)} labels, and the model {len(spec.labels)}")
             cases = [case for case in dataset.cases() if case.name in validation] or dataset.cases()
-            spec = replace(spec, limits=measure_limits(spec, backend, dataset, cases))
+            empty = map(read_scan, scans_in(arguments.no_organ).values() if arguments.no_organ else ())
+            spec = replace(spec, limits=measure_limits(spec, backend, dataset, cases, no_organ=empty))
     return spec
 
 

@@ -2,9 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
@@ -36,7 +35,7 @@ REMOVED_SHARE = 0.3
 # Room for a patient twice as large as any seen, and for other contrast phases, fat and denser bone.
 VOLUME_MARGIN, MARGIN_HU, MARGIN_OF_HU = 3.5, 150, 1.5
 
-Copies = Callable[[Scan, np.ndarray], Iterator[Copy]]
+Copies = Callable[..., Iterator[Copy]]
 
 
 class _Trial(NamedTuple):
@@ -52,9 +51,18 @@ class _Trial(NamedTuple):
 
 
 def measure_limits(
-    spec: ModelSpec, backend: Backend, dataset: Dataset, validation: Sequence[Case], *, seconds: float = math.inf
+    spec: ModelSpec,
+    backend: Backend,
+    dataset: Dataset,
+    validation: Sequence[Case],
+    *,
+    seconds: float = math.inf,
+    no_organ: Iterable[Scan] = (),
 ) -> Limits | None:
-    """None if the model is seldom right. Few `validation` cases give wide limits; after `seconds`, none is begun."""
+    """None if the model is seldom right. Few `validation` cases give wide limits; after `seconds`, none is begun.
+
+    The masks of scans with `no_organ` show how far the limits can give way to right masks of kinds that the data lacks.
+    """
     deadline = time.monotonic() + seconds
     limits = Limits(shell_mm=1e9, removed_share=1, labels=_label_limits(spec, dataset))
 
@@ -70,24 +78,26 @@ def measure_limits(
         return None
     removed = max(trial.removed for trial in ordinary) * (1.5 + 1 / len(cases))
     limits = replace(limits, removed_share=round(min(1, max(REMOVED_SHARE, removed)), 3))
-    mangled = list(chain(*run(partial(mangled_copies, is_ct=spec.modality == "CT"), CASES_MANGLED, limits)))
+    mangled = list(chain(*run(mangled_copies, CASES_MANGLED, limits)))
     mirrored = [trial.dice for trial in mangled if trial.change == "mirrored"]
     is_one_sided = len(spec.inputs) == 1 and bool(mirrored) and bool(np.median(mirrored) < SAME_ORGAN)
     usual_ml = round(float(np.median([unaltered.millilitres for unaltered, *_ in cases])), 1)
     # A one-sided model's mirrored scans have a check of their own.
     judged = [trial for trial in mangled if not (is_one_sided and trial.change in MIRRORING)]
-    return replace(
-        limits, shell_mm=_shell_limit(max(shells), len(cases), judged), one_sided_ml=usual_ml if is_one_sided else None
-    )
+    found = (segment_scan(scan, replace(spec, limits=limits), backend) for scan in no_organ)
+    strays = [mm for result in found if not result.reasons and (mm := result.models[0].shell_mm)]
+    shell_mm = _shell_limit(max(shells), len(cases), judged, strays)
+    return replace(limits, shell_mm=shell_mm, one_sided_ml=usual_ml if is_one_sided else None)
 
 
-def _shell_limit(ordinary_mm: float, cases: int, mangled: Sequence[_Trial]) -> float:
+def _shell_limit(ordinary_mm: float, cases: int, mangled: Sequence[_Trial], strays_mm: Sequence[float]) -> float:
     """Room for the next patient, and for right masks of mangled scans, but none for a wrong mask that needs it."""
     least = ORDINARY_MARGIN * ordinary_mm
     shells = [(trial.shell_mm, trial.dice_loss) for trial in mangled if trial.shell_mm and not trial.is_refused]
-    wrong = min((mm for mm, loss in shells if loss > WRONG_DICE_LOSS and mm > least), default=math.inf)
+    wrong_mm = (*strays_mm, *(mm for mm, loss in shells if loss > WRONG_DICE_LOSS))
+    wrong = min((mm for mm in wrong_mm if mm > least), default=math.inf)
     right = max([ordinary_mm, *(mm for mm, loss in shells if loss <= RIGHT_DICE_LOSS and mm < wrong)])
-    roomy = max(least + 0.6 * ordinary_mm / cases, MANGLED_MARGIN * right)
+    roomy = max(least + 0.6 * ordinary_mm / (1 if strays_mm else cases), MANGLED_MARGIN * right)
     return round(max(least, min(roomy, (right + wrong) / 2)), 3)
 
 
@@ -106,7 +116,7 @@ def _trials(spec: ModelSpec, backend: Backend, dataset: Dataset, case: Case, cop
     yield (unaltered := trial("none", scans, truth, None))
     if not truth.any() or not unaltered.shell_mm:
         return
-    for first, *rest in zip(*(copies(channel, truth) for channel in scans), strict=True):
+    for first, *rest in zip(*(copies(channel, truth, is_ct=spec.modality == "CT") for channel in scans), strict=True):
         try:
             check_suitable(first.scan, spec)
             yield trial(first.name, [copy.scan for copy in (first, *rest)], first.truth, unaltered.dice)

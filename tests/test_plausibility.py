@@ -210,6 +210,15 @@ def test_limits_measured_on_right_masks_pass_those_and_refuse_an_unsure_one(tmp_
     assert measure_limits(unlimited, inverse, dataset, dataset.cases()) is None
 
 
+def test_scans_without_the_organ_bound_the_room_that_few_cases_get(tmp_path):
+    (tmp_path / "dataset.json").write_text('{"channel_names": {"0": "CT"}, "labels": {"background": 0, "bright": 1}}')
+    save(voxels := body(blur=1).voxels, tmp_path / "imagesTr/a_0000.nii")
+    save((voxels > 50).view(np.uint8), tmp_path / "labelsTr/a.nii")
+    dataset, stray = Dataset.open(tmp_path), body(blur=1.5)
+    alone, bound = (measure_limits(SPEC, STEEP, dataset, dataset.cases(), no_organ=scans) for scans in ([], [stray]))
+    assert bound.shell_mm < alone.shell_mm and codes(stray, replace(SPEC, limits=bound)) == ["implausible_outline"]
+
+
 def test_a_model_that_marks_the_wrong_organ_in_a_mirrored_scan_is_one_sided(tmp_path):
     (tmp_path / "dataset.json").write_text('{"channel_names": {"0": "CT"}, "labels": {"background": 0, "bright": 1}}')
     scan = two_organs(mirrored=False)

@@ -10,11 +10,12 @@ import torch
 from benchmarks.scans import COLIN27
 from export.labelled.dataset import Dataset
 from export.labelled.metrics import dice
-from runtime import Scan, Segmenter, read_scan
+from runtime import ImplausibleError, Scan, Segmenter, read_scan
 from runtime.backends import openvino
 from runtime.backends.base import Backend, BlockingLane
 from runtime.backends.torch.interpreter import Interpreter
 from runtime.model.file import SHIPPED, Model
+from runtime.pipeline.mirror import SWAPS
 from runtime.pipeline.run import segment_scan
 from runtime.sample import SAMPLE
 from tests.phantoms import ORIENTATIONS, restore, restored_scan, slices_of
@@ -107,3 +108,31 @@ def test_a_real_liver_streams_to_the_whole_scans_mask(shared):
         stream.push(piece)
     # A stream cannot know where the air ends, so it runs on whole planes.
     assert dice(stream.finish().mask, segmenter("liver").segment(scan, skip_empty=False).mask) > 0.999
+
+
+def test_heads_of_other_contrasts_get_a_whole_brain(shared):
+    heads = shared / "data" / "others" / "heads"
+    for path in sorted(set(heads.iterdir()) - {heads / "ct.nii.gz", heads / "proton_density.label.nii.gz"}):
+        result = segmenter("brain").segment(path, accept_implausible=path.name == "flair.nii.gz")  # See the card.
+        assert 1100 < result.volumes_ml["brain"] < 1750, path.name
+    label = read_scan(heads / "proton_density.label.nii.gz").voxels > 0
+    assert dice(segmenter("brain").segment(heads / "proton_density.nii.gz").mask > 0, label) > 0.96
+
+
+def test_phantoms_and_abdomens_get_no_brain(shared):
+    paths = [*(shared / "data" / "others" / "no_organ").iterdir(), *(shared / "faults").glob("brain_given_*")]
+    for result in (segmenter("brain").segment(path, accept_implausible=True) for path in paths):
+        assert result.reasons or not result.mask.any()
+    assert len(paths) > 4
+
+
+@pytest.mark.parametrize("swap", SWAPS)
+def test_a_liver_whose_header_swaps_left_and_right_is_refused(shared, swap):
+    scan = read_scan(shared / "data" / "liver" / "imagesTr" / "lits_003.nii.gz")
+    with pytest.raises(ImplausibleError, match="left and right swapped"):
+        segmenter("liver").segment(Scan(scan.voxels, swap @ scan.affine))
+
+
+@pytest.mark.parametrize("slices", [(0, 1), (0, 10), (76, 90)])
+def test_a_range_that_holds_only_an_end_of_the_brain_is_not_refused(slices):
+    assert segmenter("brain").segment(SAMPLE, slices=slices).mask.any()

@@ -84,6 +84,17 @@ def test_slices_between_probes_run_around_the_organ_and_lose_no_spur_that_the_pr
     assert work < 0.6 * whole_work
 
 
+@pytest.mark.parametrize("slices", [None, range(20, 21)])
+@pytest.mark.parametrize("depth", [21, 23, 24])
+def test_the_last_slab_can_end_with_the_scan(depth, slices):
+    spec = replace(THRESHOLD_SPEC, slabs=replace(THRESHOLD_SPEC.slabs, ends_inside=True))
+    scan, seen = Scan(np.random.default_rng(0).choice([0, 100], (depth, 16, 16)), np.eye(4)), []
+    lane = BlockingLane(lambda slab: seen.append(slab[0, 0] * 100) or slab[:, :, 2:-2] - 0.5)
+    mask = segment_scan(scan, spec, Backend("test", "cpu", "fp32", [lane]), slices=slices).mask
+    np.testing.assert_allclose(seen[-1][:-2], scan.voxels[-6:])
+    np.testing.assert_array_equal(mask[slices or ...], scan.voxels[slices or ...] > 50)
+
+
 def test_thin_slices_are_averaged_and_thick_ones_are_not():
     thin, thick = phantom((150, 37, 30), (3, 3, 0.8)), phantom((60, 37, 30), (3, 3, 2))
     (mask, work), (plain, plain_work) = (

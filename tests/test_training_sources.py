@@ -22,7 +22,7 @@ from train.recipe import Recipe, read_settings
 from train.sources import Sources, prepare_pools
 
 SMALL = {"spacing": [1, 1, 2], "depth": 8, "keep": 8, "patch": [16, 16], "augmentation": {}}
-PLAIN = Recipe.from_settings(read_settings("brain-any-contrast") | SMALL | {"no_organ_share": 0, "phantom_share": 0})
+PLAIN = Recipe.from_settings(read_settings("brain") | SMALL | {"no_organ_share": 0, "phantom_share": 0})
 
 
 @pytest.fixture

@@ -44,6 +44,7 @@ def inherit(parent: Model, dataset: Dataset, chosen: dict[str, Any]) -> dict[str
         "keep": spec.slabs.keep,
         "context_mm": spec.slabs.context_mm,
         "plane_size": spec.plane_size,
+        "ends_inside": spec.slabs.ends_inside,
     }
     return {"learning_rate": FINE_TUNING_RATE} | preprocessing | _safeguards(parent, dataset) | chosen | network
 

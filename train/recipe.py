@@ -38,6 +38,7 @@ class Recipe:
     recurrence: Recurrence = "bidirectional"
     context_mm: float | None = None
     plane_size: int | None = None
+    ends_inside: bool = False
     threshold: float | None = None
     clean_up: CleanUp | None = None
     loss: Literal["dice_and_cross_entropy", "cross_entropy", "weighted_dice"] = "dice_and_cross_entropy"
@@ -105,7 +106,7 @@ class Recipe:
 
     @property
     def slabs(self) -> Slabs:
-        return self.network(1).slabs(self.keep, self.context_mm)
+        return replace(self.network(1).slabs(self.keep, self.context_mm), ends_inside=self.ends_inside)
 
     def network(self, classes: int) -> NetworkConfig:
         return NetworkConfig(

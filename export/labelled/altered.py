@@ -4,13 +4,15 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from scipy.ndimage import find_objects, uniform_filter1d
+from scipy.ndimage import find_objects, uniform_filter, uniform_filter1d
 
 from runtime.scan import Scan
 from runtime.scan.axes import nearest_axes, reorient
 
 # The mangled copies whose left and right are swapped.
 MIRRORING = ("mirrored", "turned 180 degrees", "feet first")
+# As in diffusion and functional scans.
+COARSE_MRI_MM = 3.5
 
 
 class Copy(NamedTuple):
@@ -54,7 +56,7 @@ class _Upright:
         return self.copy(name, np.dstack([self.voxels, thing]), np.dstack([self.truth, its_truth]))
 
 
-def ordinary_copies(scan: Scan, truth: np.ndarray) -> Iterator[Copy]:
+def ordinary_copies(scan: Scan, truth: np.ndarray, *, is_ct: bool) -> Iterator[Copy]:
     """What must not be refused. `truth` must hold a label."""
     case = _Upright(scan, truth)
     yield case.copy("small patient", mm=0.8 * case.mm)
@@ -65,6 +67,11 @@ def ordinary_copies(scan: Scan, truth: np.ndarray) -> Iterator[Copy]:
     if (step := round(5 / case.mm[0])) > 1 and case.length > 8 * step:
         thick = uniform_filter1d(case.voxels, step, axis=0)[::step]
         yield case.copy("thick slices", thick, case.truth[::step], case.mm * (step, 1, 1))
+    steps = np.maximum(np.rint(COARSE_MRI_MM / case.mm), 1).astype(int)
+    if not is_ct and steps.max() > 1 and case.length > 16 * steps[0]:
+        every = tuple(slice(None, None, step) for step in steps)
+        coarse = uniform_filter(case.noisy("", 1).scan.voxels, steps)[every]
+        yield case.copy("coarse voxels", coarse, case.truth[every], case.mm * steps)
 
 
 def mangled_copies(scan: Scan, truth: np.ndarray, *, is_ct: bool) -> Iterator[Copy]:

@@ -53,6 +53,7 @@ class Slabs:
 
     The slices are neighbours, or at least `context_mm` apart. With `any_depth` it also takes shorter
     runs. Planes are padded to `plane_multiple`; `halo` voxels of context make a tile of one exact.
+    With `ends_inside`, the last slab moves back to end where the scan does, and so sees few repeats of its edge.
     """
 
     depth: int
@@ -61,6 +62,7 @@ class Slabs:
     any_depth: bool = False
     plane_multiple: int = 16
     halo: int = 112
+    ends_inside: bool = False
 
     def __post_init__(self) -> None:
         require(whole(self.depth, self.keep, self.plane_multiple, self.halo), "slab sizes are whole numbers to 4096")

@@ -13,6 +13,8 @@ from runtime.segmentation import Organ, Segmentation
 SAMPLE_VOXELS = 30_000
 # Losing this share of an organ leaves a Dice of 0.94.
 MOST_LOST_TO_BLANKS = 0.12
+# A thin range may hold only an end of the organ, where slices cut its unsure layer at a glancing angle.
+THIN_RANGE_MM, GLANCING_ALLOWANCE = 40, 2
 CHECK_THE_SCAN = "check that the scan shows this organ, is of the kind that the model is for, and is oriented as stated"
 
 
@@ -49,11 +51,12 @@ def _signs(result: Segmentation, limits: Limits) -> Iterator[Sign]:
     origin = result.models[0]
     name = origin.spec.name
     if origin.shell_mm is not None:
+        limit_mm = limits.shell_mm * (GLANCING_ALLOWANCE if _is_a_thin_range(result) else 1)
         message = (
             f"the {name} model is unsure of the outline, over {origin.shell_mm:.1f} mm where right masks stay under"
-            f" {limits.shell_mm:.1f}: {CHECK_THE_SCAN}"
+            f" {limit_mm:.1f}: {CHECK_THE_SCAN}"
         )
-        yield Sign(origin.shell_mm / limits.shell_mm, Caveat("implausible_outline", message))
+        yield Sign(origin.shell_mm / limit_mm, Caveat("implausible_outline", message))
     removed = removed_share(result)
     message = (
         f"{removed:.0%} of what the {name} model marked lies apart from the rest: look for blank or missing slices,"
@@ -66,6 +69,12 @@ def _signs(result: Segmentation, limits: Limits) -> Iterator[Sign]:
     by_name = dict(zip(origin.spec.labels, limits.labels, strict=True))
     for organ in result.organs:
         yield from _organ_signs(result, organ, by_name[organ.name])
+
+
+def _is_a_thin_range(result: Segmentation) -> bool:
+    box = result.box
+    is_range = len(result.slices) < len(result.mask)
+    return bool(is_range and box and (box[0].stop - box[0].start) * result.scan.spacing[2] < THIN_RANGE_MM)
 
 
 def _share_in_blank_slices(result: Segmentation) -> float:

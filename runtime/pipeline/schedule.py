@@ -13,7 +13,17 @@ import numpy as np
 
 from runtime.backends.base import Backend, Lane, blamed_on
 from runtime.errors import BackendError, CancelledError
-from runtime.pipeline.slabs import Add, Slab, Tile, plan_gaps, plan_probes, plan_slabs, plan_tiles, shortened
+from runtime.pipeline.slabs import (
+    Add,
+    Slab,
+    Tile,
+    moved_inside,
+    plan_gaps,
+    plan_probes,
+    plan_slabs,
+    plan_tiles,
+    shortened,
+)
 from runtime.pipeline.stitch import Stitcher
 from runtime.pipeline.view import ModelView
 
@@ -126,6 +136,8 @@ def run_slabs(
         plan, side = replace(plan, halo=plan.plane_multiple), min(side, ROUGH_PLANE)
     if plan.any_depth and backend.device == "cpu":
         slabs = [part for slab in slabs for part in shortened(slab, max(CPU_SLAB_VOXELS // (height * width), 4))]
+    if plan.ends_inside and not plan.any_depth:
+        slabs = [moved_inside(slab, plan, view.grid.z.size) for slab in slabs]
     tiles = list(product(plan_tiles(plan, height, side), plan_tiles(plan, width, side)))
     channels = len(view.spec.inputs)
     # Only a tiled slab passes through these; any other goes straight to and from the backend's buffers.
@@ -152,7 +164,7 @@ def run_slabs(
             whole_logits[:, : logits.shape[1], rows.kept, columns.kept] = logits[..., rows.within, columns.within]
             logits = np.ascontiguousarray(whole_logits[:, : logits.shape[1]]) if tile is tiles[-1] else logits
         if tile is tiles[-1]:
-            add(slab.kept, logits)
+            add(slab.kept, np.ascontiguousarray(logits[:, slab.read.index(slab.kept.start) - plan.margin :]))
 
     def report_whole_slabs(taken: int) -> None:
         (start, end), done = shares, taken // len(tiles)

@@ -15,7 +15,7 @@ Add = Callable[[range, np.ndarray], None]
 
 
 class Slab(NamedTuple):
-    """Slices of the model's grid: `read` go into the network, and `kept` are the first that come out."""
+    """Slices of the model's grid: `read` go into the network, and `kept` are among those that come out."""
 
     read: range
     kept: range
@@ -66,6 +66,15 @@ def shortened(slab: Slab, most: int) -> Iterator[Slab]:
     length, context = math.ceil(len(slab.kept) / math.ceil(len(slab.kept) / most)), len(slab.read) - len(slab.kept)
     for start in range(0, len(slab.kept), length):
         yield Slab(slab.read[start : start + length + context], slab.kept[start : start + length])
+
+
+def moved_inside(slab: Slab, plan: Slabs, size: int) -> Slab:
+    """Back from beyond the last of the grid's `size` slices, as far as its first allows."""
+    back = max(0, min(plan.keep - len(range(slab.kept.start, size, slab.kept.step)), slab.kept.start // slab.kept.step))
+    return Slab(
+        range(slab.read.start - back * slab.read.step, slab.read.stop - back * slab.read.step, slab.read.step),
+        slab.kept,
+    )
 
 
 def plan_tiles(plan: Slabs, size: int, limit: int) -> list[Tile]:
