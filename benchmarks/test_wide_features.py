@@ -108,8 +108,11 @@ def test_probabilities(timed, study, tmp_path):
 
 def test_the_service_over_http(timed, study, caches, tmp_path):
     (count, _, file), (state, environment) = study, caches
-    with Service(tmp_path, *FREE_PORTS, "--model", "liver", environment=environment) as service:
-        content = file.read_bytes()
+    # As a file, since httpx takes quadratic time to send one large block of bytes.
+    with (
+        Service(tmp_path, *FREE_PORTS, "--model", "liver", environment=environment) as service,
+        file.open("rb") as content,
+    ):
         reply, _ = timed(
             f"a first liver over HTTP, {count} slices",
             state,

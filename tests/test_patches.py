@@ -21,7 +21,7 @@ from runtime.model.patches import Part, Patches, Window
 from runtime.model.spec import Channel, ModelSpec
 from runtime.model.steps import Crop, Resample, Transpose
 from runtime.pipeline.clean_up import remeasure
-from runtime.pipeline.patches import blender
+from runtime.pipeline.patches import blender, resampling
 from runtime.pipeline.patches.layout import patch_starts, patch_weights
 from runtime.pipeline.patches.prepare import Prepared
 from runtime.pipeline.patches.volumes import Stored
@@ -213,3 +213,11 @@ def test_a_job_can_be_cancelled_between_patches():
             blobs((20, 20, 20)), SPECS[0], cancel=cancel, progress=lambda share: (shares.append(share), cancel.set())
         )
     assert len(shares) == 1
+
+
+@pytest.mark.parametrize("method", ["linear", "cubic"])
+def test_a_box_that_is_resampled_in_halves_is_the_same(monkeypatch, method):
+    voxels, steps = blobs((60, 30, 24)).voxels, (Resample(spacing=(2, 2, 2), method=method),)
+    whole = prepared(voxels, (0.5, 1, 1), steps)
+    monkeypatch.setattr(resampling, "MOST_SOURCE_VOXELS", 9000)
+    np.testing.assert_allclose(prepared(voxels, (0.5, 1, 1), steps), whole, atol=1e-6)

@@ -104,6 +104,14 @@ def test_thin_slices_are_averaged_and_thick_ones_are_not():
     np.testing.assert_array_equal(run(thick, STRIDED)[0], thick.voxels > 50)
 
 
+def test_probabilities_of_thin_slices_are_averaged_too_but_never_skipped():
+    thin, (backend, sizes) = phantom((150, 37, 30), (3, 3, 0.8)), counting_backend(STRIDED)
+    short = segment_scan(thin, STRIDED, backend, probabilities=True).probabilities
+    work, whole = sum(sizes), segment_scan(thin, STRIDED, backend, probabilities=True, skip_empty=False).probabilities
+    assert work < sum(sizes) / 3 and np.abs(short - whole).mean() < 0.005
+    np.testing.assert_allclose(short[:, :5], whole[:, :5], rtol=1e-3)
+
+
 def test_the_export_keeps_a_shortcut_only_where_no_piece_is_lost():
     spec, voxels = replace(LOCATING, shortcuts=Shortcuts()), column()
     backend, _ = counting_backend(spec)

@@ -25,6 +25,8 @@ from runtime.support.memory import zeros
 
 # From this size, the network hands back its working memory before the mask takes its own.
 LARGE_SCAN_VOXELS = 2**26
+# Probabilities pass through several copies of this many slices.
+STITCHED_SLICES = 8
 
 
 def segment_scan(
@@ -67,7 +69,10 @@ def segment_scan(
         )
         result = finished(labels=labels, components=components)
         return replace(result, warnings=[*caveats, *result.warnings])
+    may_take_shortcuts = skip_empty and len(slices) == len(mask)
+    # Probabilities are wanted everywhere, which only the averaging of thin slices still gives.
     skip_empty = skip_empty and not probabilities
+    shortened = spec if skip_empty else replace(spec, shortcuts=replace(spec.shortcuts, locate=False))
     with timings.stage("preprocess"):
         view = ModelView(scan, spec, skip_air=skip_empty, others=others)
     # Skipping slices can miss thin, separate pieces, so it is only for models that would discard those.
@@ -80,14 +85,15 @@ def segment_scan(
             part, backend, slabs, add=add, shares=shares, progress=meter, rough=rough, timings=timings, cancel=cancel
         )
 
-    is_whole = skip_empty and len(slices) == len(mask)
-    short = take_shortcuts(view.grid, spec, run, skip_slices=skip_slices) if is_whole else None
+    short = take_shortcuts(view.grid, shortened, run, skip_slices=skip_slices) if may_take_shortcuts else None
     stitcher = Stitcher(short.grid if short else view.grid, spec, mask, slices=slices, probabilities=maps)
     if short:
         with timings.stage("stitch"):
             if mask.size >= LARGE_SCAN_VOXELS:
                 backend.rest()
-            stitcher.add(range(short.grid.z.size), short.values)
+            for start in range(0, short.grid.z.size, STITCHED_SLICES):
+                kept = range(short.grid.z.size)[start : start + STITCHED_SLICES]
+                stitcher.add(kept, np.ascontiguousarray(short.values[:, kept.start : kept.stop]))
         meter(1)
     else:
         rest = meter.onwards()

@@ -16,6 +16,8 @@ from runtime.scan import MAX_VOXELS
 SPLINE_POLE, SPLINE_REACH = math.sqrt(3) - 2, 9
 # MONAI leaves an axis alone whose spacing is this close to the one it wants.
 SAME_MM = 1e-3
+# A small box of a coarse grid can lie over most of a finely sliced scan, which is then read in halves.
+MOST_SOURCE_VOXELS = 2**22
 
 
 class Regridding:
@@ -93,6 +95,12 @@ class Resampled(Volume):
 
     def read(self, box: Box) -> np.ndarray:
         taps = [Taps(cell[part], weight[part]) for (cell, weight), part in zip(self._taps, box, strict=True)]
+        spans = [int(np.ptp(cell)) + 1 for cell, _ in taps]
+        longest = int(np.argmax(spans))
+        if math.prod(spans) > MOST_SOURCE_VOXELS and (count := len(taps[longest].cell)) > 1:
+            start = box[longest].start
+            halves = slice(start, start + count // 2), slice(start + count // 2, start + count)
+            return np.concatenate([self.read((*box[:longest], half, *box[longest + 1 :])) for half in halves], longest)
         values = self._source.sample(taps)
         if self._range is not None:
             ends = self._range
