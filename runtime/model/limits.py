@@ -42,7 +42,8 @@ class Limits:
     def from_json(cls, fields: dict[str, Any]) -> "Limits":
         """The inverse of `dataclasses.asdict`."""
         labels = [label | {"mean_hu": label["mean_hu"] and tuple(label["mean_hu"])} for label in fields["labels"]]
-        return cls(**fields | {"labels": tuple(LabelLimits(**label) for label in labels)})
+        others = {name: value for name, value in fields.items() if name != "labels"}
+        return cls(labels=tuple(LabelLimits(**label) for label in labels), **others)
 
 
 _HEADING = "\n\n## Refusing implausible masks\n\n"

@@ -25,10 +25,10 @@ SWAPS = (np.diag([-1, -1, 1, 1]), np.diag([-1, 1, 1, 1]))
 
 
 class Sample(NamedTuple):
-    """The `voxels` at `index` of a scan."""
+    """The `voxels` at a `place` in a scan."""
 
     voxels: np.ndarray
-    index: tuple[slice, ...]
+    place: tuple[slice, ...]
 
 
 def is_worth_mirroring(result: Segmentation) -> bool:
@@ -51,10 +51,10 @@ def judged_against_its_mirror_images(
 ) -> Segmentation:
     spec, doubt = result.models[0].spec, result.doubt or 0
     assert spec.limits
-    affine = result.scan.affine @ np.diag([*(part.step or 1 for part in sample.index[::-1]), 1])
+    affine = result.scan.affine @ np.diag([*(part.step or 1 for part in sample.place[::-1]), 1])
     either_side = replace(spec, limits=replace(spec.limits, one_sided_ml=None))
     others = (segment(Scan(sample.voxels, swap @ affine), either_side) for swap in SWAPS)
-    if not any(_is_likelier(other, result.mask[sample.index], doubt) for other in others):
+    if not any(_is_likelier(other, result.mask[sample.place], doubt) for other in others):
         return result
     reason = Caveat(
         "implausible_mirrored",

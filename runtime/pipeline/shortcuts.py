@@ -123,7 +123,7 @@ def _cut_sides(part: Grid, whole: Grid) -> Iterator[tuple[int, int]]:
 
 
 def _around(found: np.ndarray, found_on: Grid, grid: Grid, spec: ModelSpec) -> Grid:
-    plane = found.any(axis=0)
+    plane = np.asarray(found.any(axis=0))
     y, x = (
         cut_to(
             grid[axis],
