@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -59,7 +59,7 @@ def measure_limits(
     seconds: float = math.inf,
     no_organ: Iterable[Scan] = (),
 ) -> Limits | None:
-    """None if the model is seldom right. Few `validation` cases give wide limits; after `seconds`, none is begun.
+    """None if the model is seldom right. Few `validation` cases give wide limits; after `seconds`, only the first runs.
 
     The masks of scans with `no_organ` show how far the limits can give way to right masks of kinds that the data lacks.
     """
@@ -68,8 +68,11 @@ def measure_limits(
 
     def run(copies: Copies, most: int, limits: Limits) -> Iterator[list[_Trial]]:
         for case in spread(validation, most):
-            if time.monotonic() < deadline or (copies is ordinary_copies and case is validation[0]):
-                yield list(_trials(replace(spec, limits=limits), backend, dataset, case, copies))
+            trials = _trials(replace(spec, limits=limits), backend, dataset, case, copies)
+            if time.monotonic() < deadline or (case is validation[0] and copies is ordinary_copies):
+                yield list(trials)
+            elif case is validation[0]:  # Even a run that is out of time must learn whether its organ is one-sided.
+                yield list(islice((trial for trial in trials if trial.change == "mirrored"), 1))
 
     cases = list(run(ordinary_copies, CASES_RUN, limits))
     ordinary = [trial for trial in chain(*cases) if trial.dice_loss <= RIGHT_DICE_LOSS]

@@ -117,7 +117,7 @@ from pathlib import Path
 def ticks():
     return {{t: int(t.read_text().rsplit(")")[-1].split()[11]) for t in Path("/proc/self/task").glob("*/stat")}}
 segmenter = Segmenter("brain", backend={backend!r}, device="cpu", threads=1)
-segmenter.segment(SAMPLE, slices=(0, 1))
+segmenter.segment(SAMPLE, slices=(40, 41))
 before = ticks()
 segmenter.segment(SAMPLE)
 work = [after - before.get(thread, 0) for thread, after in ticks().items()]

@@ -228,7 +228,9 @@ def test_a_model_that_marks_the_wrong_organ_in_a_mirrored_scan_is_one_sided(tmp_
         (tmp_path / name).parent.mkdir()
         save_nifti(replace(scan, voxels=voxels), tmp_path / name)
     dataset, backend = Dataset.open(tmp_path), Backend("one-sided", "cpu", "fp32", [BlockingLane(right_side_only)])
-    assert measure_limits(SPEC, backend, dataset, dataset.cases()).one_sided_ml == pytest.approx(1.8, abs=0.1)
+    for seconds in (np.inf, 0):
+        limits = measure_limits(SPEC, backend, dataset, dataset.cases(), seconds=seconds)
+        assert limits.one_sided_ml == pytest.approx(1.8, abs=0.1)
 
 
 def test_a_card_states_its_limits_once_or_that_it_has_none():

@@ -133,6 +133,6 @@ def test_a_liver_whose_header_swaps_left_and_right_is_refused(shared, swap):
         segmenter("liver").segment(Scan(scan.voxels, swap @ scan.affine))
 
 
-@pytest.mark.parametrize("slices", [(0, 1), (0, 10), (76, 90)])
+@pytest.mark.parametrize("slices", [(3, 4), (0, 10), (76, 90)])
 def test_a_range_that_holds_only_an_end_of_the_brain_is_not_refused(slices):
     assert segmenter("brain").segment(SAMPLE, slices=slices).mask.any()

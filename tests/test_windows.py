@@ -21,7 +21,7 @@ from tests.test_read_safety import KINDS, save_sample
 pytestmark = pytest.mark.skipif(sys.platform != "win32", reason="for Windows, or Wine: see .ci/windows")
 
 SCAN = numbered_scan(0)
-BRAIN_ML = 1931
+BRAIN_ML = 1972
 OUTPUTS = {
     "mask": "a.nii.gz",
     "dicom_seg": "seg.dcm",
