@@ -41,14 +41,10 @@ def take_shortcuts(grid: Grid, spec: ModelSpec, run: Run, *, skip_slices: bool) 
         return _after_a_coarse_pass(grid, spec, run) if spec.shortcuts.locate and is_wide else None
     if (count := math.floor((spec.shortcuts.thinnest_mm or 0) / grid.z.mm)) > 1:
         grid = grid._replace(z=_coarsened(grid.z, count))
-    plan, stride = spec.slabs, spec.slabs.stride(grid.z.mm)
-    if skip_slices and plan.any_depth and stride > 1 and (count > 1 or spec.shortcuts.locate):
+    has_gaps = skip_slices and spec.slabs.any_depth and spec.slabs.stride(grid.z.mm) > 1
+    if has_gaps and (count > 1 or spec.shortcuts.locate):
         return _between_probes(grid, spec, run)
-    if count > 1:
-        logits = Logits(grid, spec)
-        run(grid, list(plan_slabs(plan, range(grid.z.size), stride)), partial(logits.add, grid), (0, 1))
-        return logits
-    return None
+    return _run_whole(grid, spec, run, until=1) if count > 1 else None
 
 
 def _between_probes(grid: Grid, spec: ModelSpec, run: Run) -> Logits:
@@ -64,15 +60,16 @@ def _between_probes(grid: Grid, spec: ModelSpec, run: Run) -> Logits:
 
 def _after_a_coarse_pass(grid: Grid, spec: ModelSpec, run: Run) -> Logits | None:
     """Whatever the coarse pass misses, or the cut would split, is left to the whole grid."""
-    plan = spec.slabs
-    coarse = Grid(_coarsened(grid.z, COARSER), *(_coarsened(axis, COARSER, plan.plane_multiple) for axis in grid[1:]))
-    possible = _where_possible(coarse, spec, run)
+    multiple = spec.slabs.plane_multiple
+    coarse = Grid(_coarsened(grid.z, COARSER), *(_coarsened(axis, COARSER, multiple) for axis in grid[1:]))
+    least = min(spec.logit_threshold, -float(SURE))
+    possible = _run_whole(coarse, spec, run, until=LOCATING_SHARE_OF_WORK, rough=True).pieces_over(least)
     if not possible.any():
         return None
     around_all, parts = _around(possible, coarse, grid, spec), {}
     if around_all.y.size * around_all.x.size > 0.7 * grid.y.size * grid.x.size:
         return None
-    for slab in plan_slabs(plan, range(grid.z.size), plan.stride(grid.z.mm)):
+    for slab in _slabs_of(grid, spec):
         seen = possible[max(slab.read.start, 0) // COARSER : slab.read.stop // COARSER + 1]
         parts[slab] = _around(seen, coarse, grid, spec) if seen.any() else around_all
     logits = Logits(around_all, spec)
@@ -83,10 +80,14 @@ def _after_a_coarse_pass(grid: Grid, spec: ModelSpec, run: Run) -> Logits | None
     return logits
 
 
-def _where_possible(grid: Grid, spec: ModelSpec, run: Run) -> np.ndarray:
-    logits, slabs = Logits(grid, spec), list(plan_slabs(spec.slabs, range(grid.z.size), spec.slabs.stride(grid.z.mm)))
-    run(grid, slabs, partial(logits.add, grid), (0, LOCATING_SHARE_OF_WORK), rough=True)
-    return logits.pieces_over(min(spec.logit_threshold, -float(SURE)))
+def _run_whole(grid: Grid, spec: ModelSpec, run: Run, *, until: float, rough: bool = False) -> Logits:
+    logits = Logits(grid, spec)
+    run(grid, _slabs_of(grid, spec), partial(logits.add, grid), (0, until), rough=rough)
+    return logits
+
+
+def _slabs_of(grid: Grid, spec: ModelSpec) -> list[Slab]:
+    return list(plan_slabs(spec.slabs, range(grid.z.size), spec.slabs.stride(grid.z.mm)))
 
 
 def _run_parts(logits: Logits, whole: Grid, parts: dict[Slab, Grid], spec: ModelSpec, run: Run) -> bool:
@@ -99,7 +100,9 @@ def _run_parts(logits: Logits, whole: Grid, parts: dict[Slab, Grid], spec: Model
         step = (end - start) / max(len(waiting), 1)
         for part in dict.fromkeys(parts[slab] for slab in waiting):
             slabs = [slab for slab in waiting if parts[slab] == part]
-            run(part, slabs, partial(logits.add, part), (start, start := min(start + step * len(slabs), end)))
+            stop = min(start + step * len(slabs), end)
+            run(part, slabs, partial(logits.add, part), (start, stop))
+            start = stop
         mask = logits.pieces_over(spec.logit_threshold)
         waiting = [
             slab for slab, part in parts.items() if _nears_a_cut(mask[logits.place_of(part, slab.kept)], part, whole)
