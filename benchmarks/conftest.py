@@ -21,6 +21,7 @@ def pytest_addoption(parser):
     )
     parser.addoption("--full", action="store_true", help="run the papers' jobs whole on a CPU too, which takes hours")
     parser.addoption("--slices", type=int, default=600, help="cut the imported models' trunk to this many slices")
+    parser.addoption("--device", choices=("cpu", "cuda"), default="cpu", help="for the imported models and their tools")
     parser.addoption("--headline", action="store_true", help="run only the spine job, whole, on OpenVINO: 5 minutes")
     parser.addoption("--wide", action="store_true", help="also time every model, format, size, interface and setting")
     parser.addoption("--figures", type=Path, help="merge the closing table into this JSON file")

@@ -24,7 +24,7 @@ def expected_precision(model, limited_to_avx2=False):
     return "bf16" if "avx512bf16" in cpu_features() and not limited_to_avx2 else "fp32"
 
 
-def time_process(timed, job, contender, command, rounds=3, warm_up=1, timeout=900, **environment):
+def time_process(timed, job, contender, command, rounds=3, warm_up=1, timeout=900, gpu=None, **environment):
     """Returns what the command printed last."""
 
     def launch():
@@ -32,6 +32,6 @@ def time_process(timed, job, contender, command, rounds=3, warm_up=1, timeout=90
         assert done.returncode == 0, done.stderr
         return done.stdout.splitlines()
 
-    (*said, peak), row = timed(job, contender, launch, rounds=rounds, warm_up=warm_up)
+    (*said, peak), row = timed(job, contender, launch, rounds=rounds, warm_up=warm_up, gpu=gpu)
     row["GB"] = round(int(peak) / 1e9, 2)
     return said[-1] if said else ""

@@ -4,9 +4,11 @@ The networks have the real ones' sizes and plans. Their weights are random, whic
 """
 
 import sys
+from functools import partial
 from itertools import chain
 
 import pytest
+import torch
 
 from benchmarks import scans
 from benchmarks.processes import SLABSEG, time_process
@@ -36,6 +38,11 @@ def slices(pytestconfig):
 
 
 @pytest.fixture(scope="module")
+def device(pytestconfig):
+    return pytestconfig.getoption("device")
+
+
+@pytest.fixture(scope="module")
 def trunk_file(source_ct, slices, tmp_path_factory):
     oracles.need_oracles()
     scan = scans.trunk(source_ct)
@@ -53,25 +60,26 @@ def stand_in(scratch, *, patch, stages, mm, classes, intensities, seed=0):
     return plans, data_set, oracles.train(scratch, plans, data_set, seed=seed, steps=0)
 
 
-def race(timed, job, *, model, scan, peer, command, their_mask, rounds, **environment):
+def race(timed, job, *, device, model, scan, peer, command, their_mask, rounds, **environment):
     """Our cache of compiled graphs is warm, as on any run but a model's first."""
-    mask = model.with_name("ours.nii.gz")
-    ours = (*SLABSEG, "segment", scan, "--model", model, "--device", "cpu", "-o", mask)
+    mask, gpu = model.with_name("ours.nii.gz"), torch.cuda.get_device_name() if device == "cuda" else None
+    time = partial(time_process, timed, f"{job}, on a GPU" if gpu else job, gpu=gpu, timeout=4 * HOURS)
     if not peer:
-        time_process(timed, job, "slabseg, OpenVINO", ours, rounds=rounds, warm_up=int(rounds > 1), timeout=HOURS)
+        ours = (*SLABSEG, "segment", scan, "--model", model, "--device", device, "-o", mask)
+        time("slabseg" if gpu else "slabseg, OpenVINO", ours, rounds=rounds, warm_up=int(rounds > 1))
         assert oracles.read_mask(mask).any()
         return
-    time_process(timed, job, peer, (*offline(), *command), rounds=1, warm_up=0, timeout=4 * HOURS, **environment)
+    time(peer, (*offline(), *command), rounds=1, warm_up=0, **environment)
     assert mask.exists(), "the peer's row needs ours, which runs before it"
     assert oracles.agreement(oracles.read_mask(mask), oracles.read_mask(their_mask)) >= LEAST_AGREEMENT
 
 
 @pytest.fixture(scope="module", params=["total --fast", "total"])
-def task(request, tmp_path_factory):
+def task(request, device, tmp_path_factory):
     """The command, TotalSegmentator's home with its weights, and their import."""
     oracles.need_oracles()
     home, fast = tmp_path_factory.mktemp("totalsegmentator"), request.param != "total"
-    if not fast and not request.config.getoption("full"):
+    if not fast and device == "cpu" and not request.config.getoption("full"):
         pytest.skip("TotalSegmentator takes about half an hour on this row; ask for it with --full")
     weights, parts = oracles.totalsegmentator_home(home), TASKS["total"].parts
     for number, names in ({TASKS["total"].fast: list(chain(*parts.values()))} if fast else parts).items():
@@ -90,16 +98,17 @@ def task(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("peer", [None, "TotalSegmentator"], ids=["ours", "peer"])
-def test_totalsegmentator(timed, trunk_file, slices, task, peer):
+def test_totalsegmentator(timed, trunk_file, slices, device, task, peer):
     name, home, model = task
-    mask = home / "theirs.nii.gz"
+    mask, where = home / "theirs.nii.gz", "gpu" if device == "cuda" else device
     race(
         timed,
         f"{name}, 512x512x{slices} trunk, whole process",
+        device=device,
         model=model,
         scan=trunk_file,
         peer=peer,
-        command=(*TOTALSEGMENTATOR, "-i", trunk_file, "-o", mask, "--ml", "-d", "cpu", "--task", *name.split()),
+        command=(*TOTALSEGMENTATOR, "-i", trunk_file, "-o", mask, "--ml", "-d", where, "--task", *name.split()),
         their_mask=mask,
         rounds=1 if name == "total" else 2,
         TOTALSEG_HOME_DIR=home,
@@ -119,13 +128,14 @@ def fullres(tmp_path_factory):
 
 
 @pytest.mark.parametrize("peer", [None, "nnUNetv2_predict"], ids=["ours", "peer"])
-def test_a_stock_3d_fullres_model(timed, trunk_file, slices, fullres, peer):
+def test_a_stock_3d_fullres_model(timed, trunk_file, slices, device, fullres, peer):
     folder, model = fullres
     output = model.with_name("theirs")
-    options = ("-m", folder, "-f", 0, "-device", "cpu", "--disable_tta", "-npp", 1, "-nps", 1)
+    options = ("-m", folder, "-f", 0, "-device", device, "--disable_tta", "-npp", 1, "-nps", 1)
     race(
         timed,
         f"3d_fullres, one fold, no mirroring, 512x512x{slices} trunk, whole process",
+        device=device,
         model=model,
         scan=trunk_file,
         peer=peer,

@@ -8,7 +8,7 @@ import torch
 
 from benchmarks import baselines, paper
 from runtime import Segmenter
-from runtime.backends import CANDIDATES
+from runtime.backends import FOR_OUR_MODELS
 from runtime.backends.base import AbsentError
 
 GPU_LIMIT_SECONDS = 60
@@ -54,7 +54,7 @@ def test_headline(timed, source_ct, pytestconfig):
     time_slabseg(timed, job, "openvino", "cpu", job.slabs)
 
 
-@pytest.mark.parametrize(("backend", "device"), [on(candidate.device, candidate.name) for candidate in CANDIDATES])
+@pytest.mark.parametrize(("backend", "device"), [on(candidate.device, candidate.name) for candidate in FOR_OUR_MODELS])
 def test_slabseg(timed, job, backend, device, pytestconfig):
     whole, block = device == "cuda" or pytestconfig.getoption("full"), job.blocks[0][:: job.model.spec.slabs.keep]
     try:

@@ -70,10 +70,10 @@ def edited(data, members=None, **manifest_changes):
     return buffer.getvalue()
 
 
-def as_on_a_gpu(model, backend="onnxruntime"):
+def as_on_a_gpu(model):
     """An imported model's graphs as a GPU gets them, on the CPU."""
 
     def open_one(network):
-        return open_backend(listed := shortlisted(network), backend, "cpu").verified(listed)
+        return open_backend(listed := shortlisted(network), "onnxruntime", "cpu").verified(listed)
 
     return Ensemble(model.networks, open_one(model.networks[0]), open_one, threads=None)

@@ -28,7 +28,7 @@ def failing(*_):
 @pytest.fixture
 def few_candidates(monkeypatch):
     """PyTorch is slow on the CPU, and a real GPU is not what these test."""
-    monkeypatch.setattr(_checking, "CANDIDATES", backends.CANDIDATES[:-1])
+    monkeypatch.setattr(_checking, "FOR_OUR_MODELS", backends.FOR_OUR_MODELS[:-1])
     monkeypatch.setattr(backends, "has_nvidia_driver", lambda: False)
 
 

@@ -5,16 +5,17 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from scipy.ndimage import gaussian_filter
 
 from export.convert import from_model
 from export.networks import ARCHITECTURES
 from export.networks.eager import eager_backend
-from runtime import Segmenter
+from runtime import Scan, Segmenter
 from runtime.backends import CANDIDATES, open_backend
 from runtime.backends.base import AbsentError
 from runtime.model.file import Model, relative_error
 from runtime.pipeline.run import segment_scan
-from tests.graphs import patch_network
+from tests.graphs import patch_network, small_nnunet
 from tests.head import head_without_readers
 from tests.models import DENSE, SENSOR, tiny_model
 from tests.phantoms import phantom
@@ -82,3 +83,15 @@ def test_the_brain_model_gives_the_cpus_mask_of_a_real_head(target):
 def test_a_fixed_graph_of_several_channels_runs(target):
     network = patch_network()
     assert relative_error(open_backend(network, **target).lanes[0].run(network.probe), network.expected) < 0.01
+
+
+@pytest.mark.parametrize("options", [{}, {"folds": 2, "residual": True}], ids=["features", "folds"])
+@pytest.mark.parametrize(("precision", "least"), [("auto", 0.97), ("fp32", 0.999)])
+def test_an_imported_model_gives_the_cpus_mask(target, options, precision, least):
+    """Random weights make near ties everywhere, which is the worst case. Its patches recur enough to be captured."""
+    model, noise = small_nnunet(**options), np.random.default_rng(0).standard_normal((30, 40, 36))
+    scan = Scan(8 * gaussian_filter(noise, 2).astype(np.float32), np.eye(4))
+    expected = Segmenter(model, backend="onnxruntime", device="cpu").segment(scan).mask
+    with Segmenter(model, **target, precision=precision) as segmenter:
+        for _ in range(2):
+            assert len(np.unique(expected)) > 3 and np.mean(segmenter.segment(scan).mask == expected) > least

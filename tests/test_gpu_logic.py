@@ -237,7 +237,7 @@ def test_onnxruntime_binds_its_io_in_the_cards_precision(onnxruntime, driver, mo
 def test_torch_captures_only_a_shape_that_recurs(monkeypatch):
     model, cpu, captured = tiny_model(SENSOR), torch.device("cpu"), []
     graph, stream = interpreter.Interpreter(model.graph("fp32"), cpu), create_autospec(torch.cuda.Stream, instance=True)
-    calls, graphs = [], []
+    calls, graphs, event = [], [], create_autospec(torch.cuda.Event, instance=True)
 
     @contextmanager
     def capture(recording, *, stream, capture_error_mode):
@@ -250,16 +250,17 @@ def test_torch_captures_only_a_shape_that_recurs(monkeypatch):
     real_graph = torch.cuda.CUDAGraph
     monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: create_autospec(real_graph, instance=True))
     for name, fake in {
-        "Stream": lambda _: stream,
-        "current_stream": id,
+        "Stream": lambda *_, **__: stream,
+        "Event": lambda: event,
         "stream": nullcontext,
         "graph": capture,
     }.items():
         monkeypatch.setattr(torch.cuda, name, fake)
     monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
     monkeypatch.setattr(lanes, "CAPTURE_AFTER_SLABS", 3)
+    monkeypatch.setattr(lanes, "stream_of", lambda _: stream)
     runner = lanes.Runner(lambda x: calls.append((x, graph(x))) or calls[-1][1], cpu)
-    backend = Backend("torch", "cpu", "fp32", [lanes.PinnedLane(runner, cpu) for _ in range(2)])
+    backend = Backend("torch", "cpu", "fp32", [lanes.PinnedLane(runner) for _ in range(2)])
     for scan, expected in ((phantom((5, 20, 20), (1, 1, 4)), []), (SCAN, [(1, 1, 6, 40, 32)])):
         np.testing.assert_array_equal(segment_scan(scan, model.spec, backend).mask, expected_mask(model, scan))
         assert captured == expected

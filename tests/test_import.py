@@ -16,11 +16,11 @@ from export.importers import program
 from export.importers.nnunet import trained
 from runtime import ModelError, Scan, ScanError, Segmenter, read_scan
 from runtime.backends import open_backend
-from runtime.backends.network import reference_error
+from runtime.backends.network import sampled
 from runtime.backends.tensorrt.engine import build_engine
 from runtime.backends.torch.interpreter import Interpreter
 from runtime.cli import main
-from runtime.model.file import Model
+from runtime.model.file import Model, relative_error
 from tests import oracles
 from tests.dicom_series import save_series, series_of
 from tests.models import edited
@@ -91,11 +91,13 @@ def test_every_backend_computes_nnunets_network_and_an_engine_builds(tmp_path, k
     assert_computes(model, network)
     assert bool(model.spec.patches.parts[0].features) == (kind == "many classes")
     probe, expected = model.reference()
-    for name in ("openvino", "onnxruntime", "torch"):
+    for name in ("numba", "openvino", "onnxruntime", "torch"):
         backend = open_backend(model.networks[0], name, "cpu", threads=1)
-        assert reference_error(backend.lanes[0].run(probe), expected) < (1e-4 if backend.precision == "fp32" else 0.04)
+        assert relative_error(backend.lanes[0].sample(probe), expected) < (
+            1e-4 if backend.precision == "fp32" else 0.04
+        )
     half = Interpreter(model.graph("fp16"), torch.device("cpu"))(torch.from_numpy(probe)[None])[0].numpy()
-    assert reference_error(half, expected) < 0.01
+    assert relative_error(sampled(half), expected) < 0.01
     library = pytest.importorskip("tensorrt_rtx", reason="needs the [rtx] extra")
     assert len(build_engine(library, model.networks[0], 512, for_this_gpu=False)) > 10_000
 

@@ -12,6 +12,8 @@ from tests import oracles
 from tests.oracles import data_set_for, imported, nnunet_mask, plans_for, save, trunk, write_results
 
 FP32_AGREEMENT, DEFAULT_AGREEMENT = 0.999, 0.995
+# Networks as small as these get OpenVINO by default, where full-size ones may get our own kernels.
+CHOICES = [({"precision": "fp32"}, FP32_AGREEMENT), ({"backend": "numba"}, FP32_AGREEMENT), ({}, DEFAULT_AGREEMENT)]
 # On no axis the plans' own, so that every scan is resampled there and back.
 SCAN_SHAPE, SCAN_SPACING = (30, 60, 64), (2.3, 1.5, 1.6)
 
@@ -24,10 +26,10 @@ def folds(tmp_path_factory):
 
 def assert_agree(model, files, theirs, labels=3):
     assert len(np.unique(theirs)) > labels and (theirs > 0).mean() > 0.02, "the network has not learnt enough to tell"
-    for precision, least in (("fp32", FP32_AGREEMENT), ("auto", DEFAULT_AGREEMENT)):
-        with Segmenter(model, precision=precision) as segmenter:
+    for options, least in CHOICES:
+        with Segmenter(model, **options) as segmenter:
             share = oracles.agreement(segmenter.segment(files).mask, theirs)
-        print(f"agreement in {precision}: {share:.5f}")
+        print(f"agreement with {options}: {share:.5f}")
         assert share >= least
 
 

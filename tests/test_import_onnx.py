@@ -16,9 +16,9 @@ from onnx.reference import ReferenceEvaluator
 from export.importers.onnx.graph import FixedGraph, Layout
 from runtime import Segmenter
 from runtime.backends import open_backend
-from runtime.backends.network import reference_error
 from runtime.backends.tensorrt.engine import build_engine
 from runtime.cli import main as slabseg
+from runtime.model.file import relative_error
 from runtime.model.patch_graph import check_plain, to_half
 from tests import bundles, oracles
 from tests.bundles import (
@@ -315,5 +315,5 @@ def test_every_backend_runs_monais_architectures(tmp_path, name):
     probe, expected = network.reference()
     for backend in ("torch", "onnxruntime"):
         with closing(open_backend(network, backend, "cpu", 1, precision="fp32")) as opened:
-            assert reference_error(opened.lanes[0].run(probe), expected) < 1e-3
+            assert relative_error(opened.lanes[0].sample(probe), expected) < 1e-3
     assert len(build_engine(tensorrt_rtx, network, 32, for_this_gpu=False)) > 10_000

@@ -15,7 +15,7 @@ from tests.processes import run
 
 KERNEL = """
 import resource, signal, sys
-from runtime.pipeline.kernels import kernel
+from runtime.support.compiled import kernel
 
 if "full" in sys.argv:
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)

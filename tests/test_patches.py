@@ -4,11 +4,13 @@ import json
 import threading
 from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import partial
 from itertools import combinations, product
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.ndimage import gaussian_filter, zoom
@@ -21,7 +23,7 @@ from runtime.model.patches import Part, Patches, Window
 from runtime.model.spec import Channel, ModelSpec
 from runtime.model.steps import Crop, Resample, Transpose
 from runtime.pipeline.clean_up import remeasure
-from runtime.pipeline.patches import blender, resampling
+from runtime.pipeline.patches import blender, on_gpu, resampling
 from runtime.pipeline.patches.layout import patch_starts, patch_weights
 from runtime.pipeline.patches.prepare import Prepared
 from runtime.pipeline.patches.volumes import Stored
@@ -44,8 +46,15 @@ def spec_for(window, *, steps=(), shared=(), orientation=None, modality="any"):
     return ModelSpec.imported("toy", {4: "b", 9: "a"}, (Channel("only", modality),), patches)
 
 
-def segment(scan, spec, network=features, **options):
-    lanes = Backend("test", "cpu", "fp32", [BlockingLane(network), BlockingLane(network)])
+class TensorLane(BlockingLane):
+    keeps_output = True
+
+    def wait(self):
+        return torch.from_numpy(super().wait())
+
+
+def segment(scan, spec, network=features, lane=BlockingLane, **options):
+    lanes = Backend("test", "cpu", "fp32", [lane(network), lane(network)])
     return segment_scan(scan, spec, Ensemble([SimpleNamespace(head=lambda: HEAD)], lanes, None, 2), **options)
 
 
@@ -88,15 +97,17 @@ def windows(draw):
     )
 
 
-@given(SIZES, windows(), st.sampled_from([0.8, 1, 1.7]))
-def test_cells_give_what_one_whole_array_gives(shape, window, mm):
+@pytest.mark.parametrize("lane", [BlockingLane, TensorLane])
+@given(shape=SIZES, window=windows(), mm=st.sampled_from([0.8, 1, 1.7]), painted=st.sampled_from([200, 10**6]))
+def test_cells_give_what_one_whole_array_gives(lane, shape, window, mm, painted):
     scan, steps = blobs(shape), (Resample((mm,) * 3),)
     logits = plain_logits(prepared(scan.voxels, (1, 1, 1), steps), window)
     factors = np.divide(shape, logits.shape[:3])
     back = np.stack([zoom(logits[..., c], factors, order=1, mode="nearest", grid_mode=True) for c in range(3)])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(blender, "CELL_VALUES", 1)
-        result = segment(scan, spec_for(window, steps=steps), probabilities=True)
+        patch.setattr(on_gpu, "PAINTED_VALUES", painted)
+        result = segment(scan, spec_for(window, steps=steps), lane=lane, probabilities=True)
     is_clear = np.diff(np.sort(back, axis=0), axis=0)[-1] > 2e-3
     np.testing.assert_array_equal(result.mask[is_clear], np.take([0, 9, 4], back.argmax(axis=0))[is_clear])
     np.testing.assert_allclose(result.probabilities, (np.exp(back) / np.exp(back).sum(axis=0))[[2, 1]], atol=1e-3)
@@ -152,6 +163,28 @@ def test_neither_storage_order_nor_a_range_of_slices_changes_a_voxel(spec, order
 
 
 @pytest.mark.parametrize("spec", SPECS)
+@given(
+    window=windows(),
+    activation=st.sampled_from(["softmax", "sigmoid"]),
+    interpolate=st.sampled_from(["logits", "probabilities"]),
+    quantum=st.sampled_from([0, 1e-3]),
+    start=st.integers(0, 9),
+    room=st.sampled_from([0, 0.5]),
+)
+def test_a_gpu_paints_what_the_host_paints(spec, window, activation, interpolate, quantum, start, room):
+    window = replace(window, floor=quantum, quantum=quantum)
+    part = replace(spec.patches.parts[0], window=window, activation=activation, interpolate=interpolate)
+    run = partial(segment, blobs((13, 12, 11)), replace(spec, patches=replace(spec.patches, parts=(part,))))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(on_gpu, "SHARE_OF_FREE_MEMORY", room)
+        host, card = (
+            run(lane=lane, slices=range(start, 13), probabilities=True) for lane in (BlockingLane, TensorLane)
+        )
+    assert np.mean(host.mask != card.mask) < 0.005
+    assert np.mean(np.abs(host.probabilities - card.probabilities) > 1e-3) < 0.02
+
+
+@pytest.mark.parametrize("spec", SPECS)
 def test_a_spec_survives_json(spec):
     assert ModelSpec.from_json(json.loads(json.dumps(asdict(spec)))) == spec
 
@@ -201,9 +234,10 @@ def test_nan_is_air_to_the_network_and_background_in_the_mask():
 
 
 @pytest.mark.parametrize("fault", [lambda out: out * np.nan, lambda out: out + np.inf, lambda out: out[..., :1]])
-def test_a_faulty_output_makes_no_mask(fault):
+@pytest.mark.parametrize("lane", [BlockingLane, TensorLane])
+def test_a_faulty_output_makes_no_mask(fault, lane):
     with pytest.raises(BackendError, match="the network returned"):
-        segment(blobs((8, 8, 12)), spec_for(Window((8, 8, 8))), lambda patch: fault(features(patch)))
+        segment(blobs((8, 8, 12)), spec_for(Window((8, 8, 8))), lambda patch: fault(features(patch)), lane)
 
 
 def test_a_job_can_be_cancelled_between_patches():

@@ -6,10 +6,10 @@ import torch
 
 from runtime import BackendError, Segmenter, backends, read_scan
 from runtime.backends import open_backend
+from runtime.backends.onnxruntime import import_onnxruntime
 from runtime.backends.shortlist import CHANNELS, CLASSES, LISTED, STEPS, Shortlisted, shortlisted
 from runtime.backends.tensorrt.engine import build_engine
-from runtime.backends.torch.interpreter import Interpreter
-from runtime.model.file import Model
+from runtime.model.file import INPUT, Model
 from runtime.pipeline.kernels.blend import unlist
 from runtime.pipeline.run import segment_scan
 from tests import oracles
@@ -45,11 +45,12 @@ def test_folds_and_mirror_images_of_shortlists_give_the_whole_graphs_mask(model,
     assert len(np.unique(whole)) > 4 and oracles.agreement(listed, whole) >= 0.985
 
 
-@pytest.mark.parametrize("backend", ["onnxruntime", "torch"])
-def test_it_lists_the_best_logits_and_gives_the_others_the_last(model, backend):
+def test_it_lists_the_best_logits_and_gives_the_others_the_last(model):
     whole = model.networks[0]
     probe = whole.reference()[0]
-    expected, listed = (open_backend(net, backend, "cpu").lanes[0].run(probe) for net in (whole, shortlisted(whole)))
+    expected, listed = (
+        open_backend(net, "onnxruntime", "cpu").lanes[0].run(probe) for net in (whole, shortlisted(whole))
+    )
     assert listed.shape == (*expected.shape[:3], CHANNELS)
     unlist(listed, logits := np.empty_like(expected))
     ranked = np.sort(expected)
@@ -59,11 +60,11 @@ def test_it_lists_the_best_logits_and_gives_the_others_the_last(model, backend):
     np.testing.assert_allclose(best, ranked[..., -1:], atol=1.01 / STEPS)
 
 
-def test_it_survives_fp16_and_the_gpus_rewrites_and_an_engine_builds(model):
+def test_it_survives_fp16_and_an_engine_builds(model):
     network = shortlisted(model.networks[0])
     probe, expected = network.reference()
-    run = Interpreter(network.graph("fp16"), torch.device("cpu"), for_gpu=True)
-    assert network.error_of(run(torch.from_numpy(probe)[None])[0].numpy(), expected) < 0.01
+    session = import_onnxruntime().InferenceSession(network.graph("fp16").SerializeToString())
+    assert network.error_of(session.run(None, {INPUT: probe[None]})[0][0], expected) < 0.01
     library = pytest.importorskip("tensorrt_rtx", reason="needs the [rtx] extra")
     assert len(build_engine(library, network, 512, for_this_gpu=False)) > 10_000
 
@@ -85,8 +86,11 @@ def test_a_logit_that_cannot_be_listed_is_not_taken_for_a_class(spoilt):
     assert np.isnan(logits).all()
 
 
-@pytest.mark.parametrize(("precision", "is_shortlisted"), [("auto", True), ("fp32", False)])
-def test_a_gpu_gets_them_unless_fp32_is_asked_for(model, monkeypatch, precision, is_shortlisted):
+@pytest.mark.parametrize(
+    ("backend", "precision", "is_shortlisted"),
+    [("onnxruntime", "auto", True), ("onnxruntime", "fp32", False), ("torch", "auto", False)],
+)
+def test_a_gpu_gets_them_unless_it_blends_or_fp32_is_asked_for(model, monkeypatch, backend, precision, is_shortlisted):
     given, on_any_device = [], backends._open
 
     def on_the_cpu(network, candidate, gpu, *settings):
@@ -95,5 +99,5 @@ def test_a_gpu_gets_them_unless_fp32_is_asked_for(model, monkeypatch, precision,
 
     monkeypatch.setattr(backends, "has_nvidia_driver", lambda: True)
     monkeypatch.setattr(backends, "_open", on_the_cpu)
-    Segmenter(model, backend="onnxruntime", device="cuda", precision=precision).close()
+    Segmenter(model, backend=backend, device="cuda", precision=precision).close()
     assert given[0] == is_shortlisted

@@ -14,6 +14,7 @@ from runtime.backends.network import Network
 from runtime.backends.shortlist import shortlisted
 from runtime.caveats import Caveat
 from runtime.errors import BackendError
+from runtime.model.imported import ImportedNetwork
 from runtime.support.threads import check_threads
 
 logger = logging.getLogger(__name__)
@@ -21,12 +22,16 @@ REMEMBERED_SECONDS = 24 * 3600
 
 
 class Candidate(NamedTuple):
-    """It is present where one of the `packages` is installed. `remedy` says how to get it, or to mend it."""
+    """It is present where one of the `packages` is installed. `remedy` says how to get it, or to mend it.
+
+    Unless it `runs_ours` it is for some imported networks alone, and `auto` takes it only where it is the quickest.
+    """
 
     name: str
     device: str
     packages: tuple[str, ...]
     remedy: str
+    runs_ours: bool = True
 
     def __str__(self) -> str:
         return f"{self.name} on {self.device}"
@@ -52,10 +57,12 @@ CANDIDATES = (
         ("onnxruntime", "onnxruntime-gpu"),
         f"uninstall every onnxruntime; install {_CUDA_13} [cuda] extra (on a GTX 10 card, its [pascal] extra)",
     ),
+    Candidate("numba", "cpu", ("numba",), "run: pip install --force-reinstall numba", runs_ours=False),
     Candidate("openvino", "cpu", ("openvino",), "run: pip install --force-reinstall --no-deps 'openvino<2027'"),
     Candidate("onnxruntime", "cpu", ("onnxruntime",), "uninstall every onnxruntime; install slabseg's [cpu] extra"),
     Candidate("torch", "cpu", ("torch",), "uninstall any torch; install slabseg's [export] extra"),
 )
+FOR_OUR_MODELS = tuple(candidate for candidate in CANDIDATES if candidate.runs_ours)
 NAMES = tuple(dict.fromkeys(candidate.name for candidate in CANDIDATES))
 
 
@@ -83,13 +90,16 @@ def open_backend(
     candidates = [c for c in CANDIDATES if backend in ("auto", c.name) and kind in ("auto", c.device)]
     if not candidates:
         raise BackendError(f"the {backend} backend does not run on {device}")
+    if backend == "auto" and not isinstance(network, ImportedNetwork):
+        candidates = [candidate for candidate in candidates if candidate.runs_ours]
     reasons, warnings = [], list[Caveat]()
     for candidate in candidates:
         try:
             if candidate.device == "cuda":
                 opened = _open_on_gpu(network, candidate, index, threads, precision, retry=backend != "auto")
             else:
-                opened = _open(network, candidate, None, threads, precision)
+                options = {} if candidate.runs_ours else {"only_if_quickest": backend == "auto"}
+                opened = _open(network, candidate, None, threads, precision, **options)
         except BackendError as error:
             logger.info("%s is not usable", candidate)
             reasons.append(f"{candidate}: {error}")
@@ -101,11 +111,13 @@ def open_backend(
     raise (BackendError if warnings else AbsentError)("; ".join(reasons))
 
 
-def _open(network: Network, candidate: Candidate, gpu: int | None, threads: int | None, precision: str) -> Backend:
+def _open(
+    network: Network, candidate: Candidate, gpu: int | None, threads: int | None, precision: str, **options: bool
+) -> Backend:
     try:
         with blamed_on(candidate.name):
             module = importlib.import_module(f"{__name__}.{candidate.name}")
-            backend: Backend = module.open_backend(network, gpu, threads, precision == "fp32")
+            backend: Backend = module.open_backend(network, gpu, threads, precision == "fp32", **options)
     except BackendError as error:
         if isinstance(cause := error.__cause__, ModuleNotFoundError) and cause.name in candidate.packages:
             raise AbsentError(f"{candidate.name} cannot be imported; {candidate.remedy}") from cause
@@ -119,7 +131,8 @@ def _open_on_gpu(
     """A build takes minutes to fail, so that is remembered for a day, or until a caller asks for it by name."""
     if not has_nvidia_driver():
         raise AbsentError("no NVIDIA driver is installed")
-    network = network if precision == "fp32" else shortlisted(network)
+    if precision != "fp32" and candidate.name != "torch":  # That one copies back nothing but labels.
+        network = shortlisted(network)
     failure = CacheEntry("failure", candidate.name, candidate.versions(), gpu, network.sha256, precision)
     if retry:
         failure.discard()

@@ -8,11 +8,11 @@ from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
-from runtime.backends.network import Network, Shape, as_batch, reference_error
+from runtime.backends.network import Network, Shape, as_batch, sampled
 from runtime.backends.shortlist import Shortlisted
 from runtime.caveats import Caveat
 from runtime.errors import BackendError, SegmentationError
-from runtime.model.file import HALF_TOLERANCE
+from runtime.model.file import HALF_TOLERANCE, relative_error
 from runtime.support.cpu import usable_memory
 
 Compute = Callable[[np.ndarray], np.ndarray]
@@ -43,6 +43,8 @@ class Lane(ABC):
     """The buffers of one slab in flight. While one lane computes, the pipeline fills another."""
 
     lease: _Lease
+    # Whether `wait` returns a PyTorch tensor that is still on the GPU.
+    keeps_output = False
 
     @abstractmethod
     def input(self, shape: Shape) -> np.ndarray:
@@ -67,6 +69,9 @@ class Lane(ABC):
         self.start()
         output = self.wait()
         return (output.astype(np.uint32) << 16).view(np.float32) if output.dtype == np.uint16 else output.copy()
+
+    def sample(self, slab: np.ndarray) -> np.ndarray:
+        return sampled(self.run(slab))
 
 
 class BlockingLane(Lane):
@@ -124,12 +129,17 @@ class Backend:
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
             probe, expected = network.reference()
-            error_of = network.error_of if isinstance(network, Shortlisted) else reference_error
-            error = max(error_of(lane.run(probe), expected) for lane in self.lanes)
+            error = max(_error_of(lane, network, probe, expected) for lane in self.lanes)
             if error > 2 * HALF_TOLERANCE:  # Its sums may be in FP16 too, unlike the export's.
                 raise BackendError(f"its output is {error:.1%} off the model's reference, so it is refused")
             on_failure.pop_all()
         return self
+
+
+def _error_of(lane: Lane, network: Network, probe: np.ndarray, expected: np.ndarray) -> float:
+    if isinstance(network, Shortlisted):
+        return network.error_of(lane.run(probe), expected)
+    return relative_error(lane.sample(probe) if expected.ndim == 1 else lane.run(probe), expected)
 
 
 def largest_plane(network: Network, memory_bytes: int, bytes_per_element: int) -> int:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Protocol, runtime_checkable
 import numpy as np
 
 from runtime.errors import BackendError
-from runtime.model.file import Precision, Ranges, relative_error
+from runtime.model.file import Precision, Ranges
 from runtime.model.spec import ModelSpec
 
 if TYPE_CHECKING:
@@ -54,10 +54,6 @@ def sample_places(size: int) -> np.ndarray:
 
 def sampled(output: np.ndarray) -> np.ndarray:
     return output.ravel()[sample_places(output.size)]
-
-
-def reference_error(output: np.ndarray, expected: np.ndarray) -> float:
-    return relative_error(sampled(output) if expected.ndim == 1 else output, expected)
 
 
 def as_batch(shape: Shape) -> Shape:

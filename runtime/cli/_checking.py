@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from runtime.backends import CANDIDATES, Candidate, open_backend
+from runtime.backends import FOR_OUR_MODELS, Candidate, open_backend
 from runtime.backends.base import AbsentError, blamed_on
 from runtime.backends.instructions import cap
 from runtime.errors import BackendError
@@ -34,7 +34,7 @@ def describe_machine() -> dict[str, Any]:
     for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
-    for candidate in CANDIDATES:
+    for candidate in FOR_OUR_MODELS:
         versions |= candidate.versions()
     return {
         "system": platform.platform(),
@@ -63,7 +63,7 @@ def try_backends() -> Iterator[dict[str, Any]]:
     """A row for each backend, whose `status` is ok, absent, broken or wrong."""
     model, scan = Model.load(MODEL), read_scan(SAMPLE)
     expected = _reference_mask(model, scan)
-    for candidate in CANDIDATES:
+    for candidate in FOR_OUR_MODELS:
         try:
             with blamed_on(candidate.name):
                 findings = _try(candidate, model, scan, expected)
@@ -76,7 +76,7 @@ def try_backends() -> Iterator[dict[str, Any]]:
 
 def _reference_mask(model: Model, scan: Scan) -> np.ndarray | None:
     """In FP32, from the first backend on the CPU that reproduces the output stored in the model file."""
-    for name in (candidate.name for candidate in CANDIDATES if candidate.device == "cpu"):
+    for name in (candidate.name for candidate in FOR_OUR_MODELS if candidate.device == "cpu"):
         with suppress(BackendError), blamed_on(name):
             open_backend(model, name, "cpu", precision="fp32").verified(model).close()
             with Segmenter(model, backend=name, device="cpu", precision="fp32") as segmenter:

@@ -25,7 +25,10 @@ def _info(arguments: argparse.Namespace) -> None:
         return
     say(f"Models: {', '.join(Model.shipped())}\nBackends, in the order that auto tries them:")
     model = Model.load("brain")
-    for name, device, *_ in CANDIDATES:
+    for name, device, *_, runs_ours in CANDIDATES:
+        if not runs_ours:
+            say(f"  {name:12} {device:5} only for imported nnU-Nets")
+            continue
         try:
             backend = open_backend(model, name, device)
             backend.close()

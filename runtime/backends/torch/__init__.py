@@ -7,9 +7,11 @@ import torch
 
 from runtime.backends.base import AbsentError, Backend, BlockingLane, largest_cpu_plane, largest_plane
 from runtime.backends.network import Network
+from runtime.backends.torch.devices import computing_on, free_bytes
 from runtime.backends.torch.interpreter import Interpreter
-from runtime.backends.torch.lanes import PinnedLane, Runner
+from runtime.backends.torch.lanes import KeepingLane, PinnedLane, Runner
 from runtime.model.file import Precision
+from runtime.model.imported import ImportedNetwork
 from runtime.support.cpu import usable_cores
 
 
@@ -21,13 +23,12 @@ def open_backend(network: Network, gpu: int | None, threads: int | None, full_pr
     device = torch.device("cuda", gpu)
     is_half = torch.cuda.get_device_capability(device) >= (7, 0) and not full_precision
     precision: Precision = "fp16" if is_half else "fp32"
-    # What PyTorch has cached is free to us. A captured graph and the eager runs each need their own half.
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    side = largest_plane(network, (torch.cuda.mem_get_info(device)[0] + cached) // 2, 2 if is_half else 4)
-    runner = Runner(Interpreter(network.graph(precision), device), device)
+    side = largest_plane(network, free_bytes(device) // 2, 2 if is_half else 4)  # The host may need the card too.
+    with computing_on(device):
+        runner = Runner(Interpreter(network.graph(precision), device), device)
     resources = ExitStack()
     resources.callback(runner.forget)
-    lanes = [PinnedLane(runner, device) for _ in range(2)]
+    lanes = [(KeepingLane if isinstance(network, ImportedNetwork) else PinnedLane)(runner) for _ in range(2)]
     return Backend("torch", str(device), precision, lanes, side, resources).verified(network)
 
 

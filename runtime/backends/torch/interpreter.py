@@ -7,14 +7,15 @@ import onnx
 import torch
 from torch import Tensor
 
-from runtime.backends.torch import rewrites, steps
+from runtime.backends import steps
+from runtime.backends.steps import Step
+from runtime.backends.torch import rewrites, widening
 from runtime.backends.torch.operators import OPERATORS
-from runtime.backends.torch.steps import Step
 from runtime.backends.torch.windows import channels_last
 from runtime.errors import BackendError
 
 Observer = Callable[[Step, list[Any], Tensor], None]
-_OPERATORS = OPERATORS | rewrites.OPERATORS
+_OPERATORS = OPERATORS | rewrites.OPERATORS | {"WideConv": widening.convolve_widely}
 # Their inputs after the first are settings. Reading one from a GPU would stall it.
 _SET_BY_INPUTS = ("Clip", "Pad", "Resize")
 
@@ -26,12 +27,14 @@ class Interpreter:
     """
 
     def __init__(self, model: onnx.ModelProto, device: torch.device, fuse: bool = True, for_gpu: bool = False) -> None:
-        self.steps, constants = steps.read_graph(model.graph)
+        self.steps, arrays = steps.read_graph(model.graph)
+        constants = {name: torch.tensor(array) for name, array in arrays.items()}
         if unknown := {step.operator for step in self.steps} - OPERATORS.keys():
             raise BackendError(f"the torch backend has no operator {', '.join(sorted(unknown))}")
         self._input, self._output = model.graph.input[0].name, model.graph.output[0].name
         if for_gpu or device.type == "cuda":
             self.steps = rewrites.for_gpu(self.steps, constants, self._output)
+            self.steps = [widening.widened(step, constants) for step in self.steps]
         elif fuse:
             self.steps = steps.fuse(self.steps)
         self._last_reader = {name: step for step in self.steps for name in step.inputs}

@@ -110,6 +110,8 @@ def _gemm(
 
 
 def _instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
+    if x.is_cuda and len(x) == 1:  # A batch of one is the same, and is not first copied out of channels-last.
+        return torch.native_batch_norm(x, scale, bias, None, None, True, 0.0, epsilon)[0]
     return torch.instance_norm(x, scale, bias, None, None, True, 0.0, epsilon, True)
 
 
@@ -130,7 +132,6 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "ConvTranspose": functools.partial(windows.convolve, transposed=True),
     "Div": lambda a, b: torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc"),
     "Elu": functional.elu,
-    "Equal": torch.eq,
     "Erf": torch.erf,
     "Exp": torch.exp,
     "Expand": lambda x, shape: x.expand(torch.broadcast_shapes(x.shape, shape.tolist())),
@@ -164,7 +165,6 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Relu": torch.relu,
     "Reshape": _reshape,
     "Resize": resize,
-    "Round": torch.round,
     "Shape": lambda x, *, start=0, end=None: torch.tensor(x.shape[start:end], device="cpu"),
     "Sigmoid": torch.sigmoid,
     "Slice": _slice,
@@ -177,5 +177,4 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Tanh": torch.tanh,
     "Transpose": lambda x, *, perm=None: x.permute(perm or list(range(x.ndim))[::-1]),
     "Unsqueeze": _unsqueeze,
-    "Where": torch.where,
 }

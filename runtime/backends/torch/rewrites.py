@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from runtime.backends.torch.steps import Step, fuse
+from runtime.backends.steps import Step, fuse
 
 CHANNEL_MULTIPLE = 8
 

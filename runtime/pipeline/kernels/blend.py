@@ -3,7 +3,7 @@
 import numpy as np
 
 from runtime.backends.shortlist import CLASSES, LISTED, STEPS
-from runtime.pipeline.kernels import kernel
+from runtime.support.compiled import kernel
 
 _MAGNITUDE = 0x7FFFFFFF
 _EXACT_IN_FLOAT32 = 2**24

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from runtime.pipeline.kernels import kernel
+from runtime.support.compiled import kernel
 
 TILES = 8
 BINS = 256

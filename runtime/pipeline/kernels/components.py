@@ -8,7 +8,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from runtime.pipeline.kernels import kernel
+from runtime.support.compiled import kernel
 
 # A run is voxels of one label along a row. It joins the piece of a run that it touches, or starts a new one.
 START, STOP, PIECE = range(3)

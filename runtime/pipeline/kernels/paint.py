@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from runtime.pipeline.kernels import kernel
+from runtime.support.compiled import kernel
 
 
 class Surveyed(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from runtime.pipeline.grid import Taps
-from runtime.pipeline.kernels import kernel
+from runtime.support.compiled import kernel
 
 
 def resample(

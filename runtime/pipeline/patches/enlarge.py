@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from runtime.pipeline.kernels import kernel
 from runtime.pipeline.kernels.components import PIECE, START, STOP, ComponentFinder, Components
 from runtime.pipeline.patches.orientation import Axes
 from runtime.pipeline.patches.prepare import Route
+from runtime.support.compiled import kernel
 
 
 class Enlargement:

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from runtime.backends.base import Backend
 from runtime.backends.ensemble import Ensemble
 from runtime.model.patches import Patches
 from runtime.model.spec import ModelSpec
@@ -17,7 +19,7 @@ from runtime.pipeline.patches.blender import Blender
 from runtime.pipeline.patches.enlarge import EnlargedFinder, Enlargement
 from runtime.pipeline.patches.feed import patch_jobs
 from runtime.pipeline.patches.orientation import model_axes, oriented
-from runtime.pipeline.patches.painter import Painter
+from runtime.pipeline.patches.painter import Painter, Painting
 from runtime.pipeline.patches.prepare import Prepared
 from runtime.pipeline.patches.volumes import Box, Stored
 from runtime.pipeline.schedule import Flag, Progress, Timings, run_jobs
@@ -25,6 +27,9 @@ from runtime.scan import Scan
 from runtime.scan.axes import reorient
 from runtime.support.cpu import usable_cores
 from runtime.support.memory import zeros
+
+if TYPE_CHECKING:
+    from runtime.pipeline.patches.on_gpu import GpuBlender
 
 # A shared grid of up to this many voxels is computed once for all parts.
 HELD_VOXELS = 2**26
@@ -85,12 +90,11 @@ def run_patches(
                 prepared = piece.after(part.steps, back_by_nearest=False)
             with timings.stage("network"):
                 folds = backend.select(networks)
-            target, head = canvas.lying_like(prepared), backend.heads[networks[0]]
-            painter = Painter(spec, part, head=head, labels=target.labels, probabilities=target.probabilities)
-            blender = Blender(part, prepared, painter, workers)
-            count = len(folds) * 2 ** len(part.window.mirror) * math.prod(len(blender.needed(a)) for a in range(3))
-            jobs = patch_jobs(prepared.channels, part.window, blender, folds, timings)
-            report = partial(_report, progress, done=done, runs=len(runs), count=count)
+            target = canvas.lying_like(prepared)
+            painting = Painting(spec, part, backend.heads[networks[0]], target.labels, target.probabilities)
+            blender = _blender(painting, prepared, folds[0], workers)
+            jobs = patch_jobs(prepared.channels, part.window, blender, folds, workers=workers, timings=timings)
+            report = partial(_report, progress, done=done, runs=len(runs), count=blender.layout.runs)
             run_jobs(jobs, timings=timings, cancel=cancel, report=report)
             for fold in folds:
                 fold.rest()
@@ -102,6 +106,14 @@ def run_patches(
                 keep_largest_of(canvas.labels, patches.largest_of)
             components = _enlarge(canvas, Enlargement(shared.routes, axes, result.labels.shape), result, slices)
     return None if _erase_outside_the_view(scans[0].voxels, result.labels) else components
+
+
+def _blender(painting: Painting, prepared: Prepared, backend: Backend, workers: Executor) -> "Blender | GpuBlender":
+    if not backend.lanes[0].keeps_output:
+        return Blender(painting.part, prepared, Painter(painting), workers)
+    from runtime.pipeline.patches.on_gpu import blender_on
+
+    return blender_on(backend.device, painting, prepared, workers)
 
 
 def _enlarge(canvas: Canvas, enlargement: Enlargement, result: Canvas, slices: range) -> ComponentFinder:

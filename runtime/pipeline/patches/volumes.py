@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from itertools import product
 
@@ -25,8 +25,11 @@ class Volume(ABC):
     def read(self, box: Box) -> np.ndarray:
         """A new float32 array, in any memory order."""
 
-    def read_in_blocks(self, box: Box, workers: Executor) -> np.ndarray:
-        """As `read`. A block's temporary arrays are small enough to reuse memory, and not fault in new pages."""
+    def start_reading(self, box: Box, workers: Executor) -> Callable[[], np.ndarray]:
+        """Returns a function that waits for the box's voxels.
+
+        A block's temporary arrays are small enough to reuse memory, and not fault in new pages.
+        """
         values = np.empty([part.stop - part.start for part in box], np.float32)
 
         def fill(corner: tuple[int, ...]) -> None:
@@ -34,8 +37,13 @@ class Volume(ABC):
             first = np.add(corner, [part.start for part in box])
             block[...] = self.read(tuple(map(slice, first, first + block.shape)))
 
-        list(workers.map(fill, product(*map(range, (0, 0, 0), values.shape, BLOCK))))
-        return values
+        filling = workers.map(fill, product(*map(range, (0, 0, 0), values.shape, BLOCK)))
+
+        def finish() -> np.ndarray:
+            list(filling)
+            return values
+
+        return finish
 
     def sample(self, taps: Sequence[Taps]) -> np.ndarray:
         """Weighted sums of its voxels, with one `Taps` for each axis."""

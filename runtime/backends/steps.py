@@ -4,10 +4,9 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import onnx
-import torch
 from onnx import helper, numpy_helper
-from torch import Tensor
 
 
 @dataclass
@@ -18,15 +17,16 @@ class Step:
     attributes: dict[str, Any]
 
 
-def read_graph(graph: onnx.GraphProto) -> tuple[list[Step], dict[str, Tensor]]:
+def read_graph(graph: onnx.GraphProto) -> tuple[list[Step], dict[str, np.ndarray]]:
     """Its steps, and its constants by name."""
-    constants = {tensor.name: torch.tensor(numpy_helper.to_array(tensor)) for tensor in graph.initializer}
+    constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
     steps = []
     for node in graph.node:
         attributes = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
         if node.op_type == "Constant":
             (value,) = attributes.values()
-            constants[node.output[0]] = torch.tensor(numpy_helper.to_array(value) if "value" in attributes else value)
+            kind = np.float32 if attributes.keys() & {"value_float", "value_floats"} else np.int64
+            constants[node.output[0]] = numpy_helper.to_array(value) if "value" in attributes else np.array(value, kind)
         elif node.op_type == "Identity" and node.input[0] in constants:
             constants[node.output[0]] = constants[node.input[0]]
         else:
