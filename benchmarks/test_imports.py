@@ -4,6 +4,7 @@ The networks have the real ones' sizes and plans. Their weights are random, whic
 """
 
 import sys
+from contextlib import closing
 from functools import partial
 from itertools import chain
 
@@ -14,6 +15,8 @@ from benchmarks import scans
 from benchmarks.processes import SLABSEG, time_process
 from export.importers.totalsegmentator import TASKS
 from runtime import Scan
+from runtime.backends import open_backend
+from runtime.model.file import Model, relative_error
 from runtime.writers.volume import write_volume
 from tests import oracles
 from tests.processes import offline
@@ -143,3 +146,17 @@ def test_a_stock_3d_fullres_model(timed, trunk_file, slices, device, fullres, pe
         their_mask=output / "trunk.nii.gz",
         rounds=1,
     )
+
+
+@pytest.mark.parametrize("backend", ["numba", "openvino", "onnxruntime", "torch"])
+def test_one_patch_on_each_cpu_backend(timed, fullres, device, backend):
+    if device != "cpu":
+        pytest.skip("the GPU was asked for")
+    network = Model.load(fullres[1]).networks[0]
+    with closing(open_backend(network, backend, "cpu")) as opened:
+        probe, expected = network.reference()
+        run = partial(opened.lanes[0].sample, probe)
+        found, row = timed(
+            "3d_fullres, one patch of 128x128x128", f"{backend}, {opened.precision}", run, rounds=3, warm_up=1
+        )
+    row["error"] = f"{relative_error(found, expected):.0e}"

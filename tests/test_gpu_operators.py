@@ -10,6 +10,8 @@ from runtime import BackendError
 from runtime.backends import open_backend
 from runtime.backends.onnxruntime import import_onnxruntime
 from runtime.backends.torch.interpreter import Interpreter
+from runtime.backends.torch.operators import OPERATORS
+from runtime.backends.torch.windows import channels_last
 from tests.graphs import Exported, patch_network
 
 CPU, RANDOM = torch.device("cpu"), np.random.default_rng(0)
@@ -122,3 +124,11 @@ def test_a_fixed_graph_of_several_channels_runs_on_each_cpu_backend(name):
     network = patch_network()
     backend = open_backend(network, name, "cpu", precision="fp32").verified(network)
     np.testing.assert_allclose(backend.lanes[0].run(network.probe), network.expected, atol=1e-4)
+
+
+def test_a_gpus_instance_norm_is_the_same_and_keeps_the_channels_last(monkeypatch):
+    x, affine = channels_last(torch.from_numpy(X)), [torch.from_numpy(floats(4)) for _ in range(2)]
+    expected = OPERATORS["InstanceNormalization"](x, *affine, epsilon=0.1)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    actual = OPERATORS["InstanceNormalization"](x, *affine, epsilon=0.1)
+    assert actual.stride() == x.stride() and torch.allclose(actual, expected, atol=1e-5)

@@ -65,13 +65,20 @@ class Lane(ABC):
         """Hand back working memory, where it can be taken again on the next `start`."""
 
     def run(self, slab: np.ndarray) -> np.ndarray:
-        self.input(slab.shape)[...] = slab
-        self.start()
-        output = self.wait()
-        return (output.astype(np.uint32) << 16).view(np.float32) if output.dtype == np.uint16 else output.copy()
+        """A copy of the output, as float32."""
+        return self._copied(self._output_for(slab))
 
     def sample(self, slab: np.ndarray) -> np.ndarray:
-        return sampled(self.run(slab))
+        """The same, but only the values that a large reference holds."""
+        return self._copied(sampled(self._output_for(slab)))
+
+    def _output_for(self, slab: np.ndarray) -> np.ndarray:
+        self.input(slab.shape)[...] = slab
+        self.start()
+        return self.wait()
+
+    def _copied(self, output: np.ndarray) -> np.ndarray:
+        return (output.astype(np.uint32) << 16).view(np.float32) if output.dtype == np.uint16 else output.copy()
 
 
 class BlockingLane(Lane):

@@ -1,5 +1,6 @@
 """All that a backend knows of a model. A model with several graphs opens a backend for each."""
 
+import math
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 import numpy as np
@@ -53,7 +54,7 @@ def sample_places(size: int) -> np.ndarray:
 
 
 def sampled(output: np.ndarray) -> np.ndarray:
-    return output.ravel()[sample_places(output.size)]
+    return output.ravel()[sample_places(math.prod(output.shape))]
 
 
 def as_batch(shape: Shape) -> Shape:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from runtime.backends.base import Lane
-from runtime.backends.network import Shape, as_batch, sample_places
+from runtime.backends.network import Shape, as_batch
 from runtime.backends.torch.devices import computing_on, stream_of
 from runtime.backends.torch.interpreter import Interpreter
 
@@ -108,19 +108,8 @@ class KeepingLane(PinnedLane):
     def wait(self) -> Tensor:  # type: ignore[override]
         return self._take_result()
 
-    def run(self, slab: np.ndarray) -> np.ndarray:
-        with computing_on(self._runner.device):
-            return self._run_once(slab).cpu().numpy()
-
-    def sample(self, slab: np.ndarray) -> np.ndarray:
-        with computing_on(self._runner.device):
-            output = self._run_once(slab)
-            return output.ravel()[sample_places(output.numel())].cpu().numpy()
-
-    def _run_once(self, slab: np.ndarray) -> Tensor:
-        self.input(slab.shape)[...] = slab
-        self.start()
-        return self.wait()
+    def _copied(self, output: Tensor) -> np.ndarray:  # type: ignore[override]
+        return output.cpu().numpy()
 
 
 class _Buffer:
