@@ -59,11 +59,12 @@ def assert_computes(model, network):
     """Against nnU-Net's own module, which the import's own check does without."""
     (ours,) = model.networks
     probe, head = ours.reference()[0], ours.head()
-    output = Interpreter(ours.graph("fp32"), torch.device("cpu"))(torch.from_numpy(probe)[None])[0].numpy()
     with torch.no_grad():
         theirs = network(torch.from_numpy(probe)[None].squeeze(2)).reshape(-1, *probe.shape[1:]).numpy()
-    logits = output if head is None else output @ head[:, :-1].T + head[:, -1]
-    np.testing.assert_allclose(np.moveaxis(logits, 3, 0), theirs, atol=2e-3 * np.ptp(theirs))
+    for backend in ("torch", "numba"):
+        output = open_backend(ours, backend, "cpu").lanes[0].run(probe)
+        logits = output if head is None else output @ head[:, :-1].T + head[:, -1]
+        np.testing.assert_allclose(np.moveaxis(logits, 3, 0), theirs, atol=2e-3 * np.ptp(theirs))
 
 
 @pytest.fixture

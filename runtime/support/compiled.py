@@ -8,9 +8,12 @@ from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import numba
+from numba import extending
 from numba.core.caching import FunctionCache
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+# Kernels call one without its first argument, which a type checker cannot know.
+intrinsic: Any = extending.intrinsic
 
 
 class _ForgivingCache(FunctionCache):

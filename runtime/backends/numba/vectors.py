@@ -8,13 +8,14 @@ from typing import Any
 
 import numba
 from llvmlite import ir
-from numba import extending, types
+from numba import types
 from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
+from runtime.support.compiled import intrinsic
+
 LANES = 16
 _FLOATS, _INDEX = ir.VectorType(ir.FloatType(), LANES), ir.IntType(32)
-intrinsic: Any = extending.intrinsic  # Its own annotations count the typing context as an argument.
 # For the functions that kernels call.
 inner: Any = numba.njit(error_model="numpy", forceinline=True)
 

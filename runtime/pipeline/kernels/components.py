@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic
 
-from runtime.support.compiled import kernel
+from runtime.support.compiled import intrinsic, kernel
 
 # A run is voxels of one label along a row. It joins the piece of a run that it touches, or starts a new one.
 START, STOP, PIECE = range(3)
@@ -16,7 +15,6 @@ START, STOP, PIECE = range(3)
 PARENT, LABEL, SIZE, LOW, HIGH, PIECE_FIELDS = 0, 1, 2, 3, 6, 9
 ROWS, RUNS, PIECES = range(3)
 _BLOCK = 64
-_intrinsic: Any = intrinsic  # Kernels call one without its first argument, which a type checker cannot know.
 
 
 class Components(NamedTuple):
@@ -89,7 +87,7 @@ def _with_room(table: np.ndarray, rows: int) -> np.ndarray:
     return larger
 
 
-@_intrinsic
+@intrinsic
 def _changes(_: Any, address: Any) -> Any:
     """Bit i says whether the byte at `address + i` differs from the one before. Numba cannot spell this otherwise."""
 
@@ -102,7 +100,7 @@ def _changes(_: Any, address: Any) -> Any:
     return types.int64(types.intp), generate
 
 
-@_intrinsic
+@intrinsic
 def _around(_: Any, address: Any, row: Any, plane: Any) -> Any:
     """The 24 bytes beside this one in the neighbouring rows and slices, or-ed three at a time."""
 
@@ -118,7 +116,7 @@ def _around(_: Any, address: Any, row: Any, plane: Any) -> Any:
     return types.intp(types.intp, types.intp, types.intp), generate
 
 
-@_intrinsic
+@intrinsic
 def _lowest_bit(_: Any, bits: Any) -> Any:
     return types.int64(types.int64), lambda _, builder, __, arguments: builder.cttz(arguments[0], ir.IntType(1)(1))
 
