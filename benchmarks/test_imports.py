@@ -69,7 +69,7 @@ def race(timed, job, *, device, model, scan, peer, command, their_mask, rounds, 
     time = partial(time_process, timed, f"{job}, on a GPU" if gpu else job, gpu=gpu, timeout=4 * HOURS)
     if not peer:
         ours = (*SLABSEG, "segment", scan, "--model", model, "--device", device, "-o", mask)
-        time("slabseg" if gpu else "slabseg, OpenVINO", ours, rounds=rounds, warm_up=int(rounds > 1))
+        time("slabseg", ours, rounds=rounds, warm_up=int(rounds > 1))
         assert oracles.read_mask(mask).any()
         return
     time(peer, (*offline(), *command), rounds=1, warm_up=0, **environment)

@@ -12,7 +12,7 @@ from runtime.support.compiled import intrinsic, kernel
 # A run is voxels of one label along a row. It joins the piece of a run that it touches, or starts a new one.
 START, STOP, PIECE = range(3)
 # Pieces that turn out to touch share a root. Bounds are (slice, y, x), with both ends included.
-PARENT, LABEL, SIZE, LOW, HIGH, PIECE_FIELDS = 0, 1, 2, 3, 6, 9
+PARENT, LABEL, LOW, HIGH, PIECE_FIELDS = 0, 1, 2, 5, 8
 ROWS, RUNS, PIECES = range(3)
 _BLOCK = 64
 
@@ -39,7 +39,8 @@ class ComponentFinder:
         depth, height, width = mask.shape
         self._row_starts = np.zeros(depth * height + 1, np.int64)
         self._runs = np.empty((4 * depth * height + width, 3), np.int32)
-        self._pieces = np.empty((4096 + width, PIECE_FIELDS), np.int64)
+        self._pieces = np.empty((4096 + width, PIECE_FIELDS), np.int32)
+        self._sizes = np.empty(len(self._pieces), np.int64)
         self._edges, self._counts = np.empty(width + 1, np.int32), np.zeros(3, np.int64)
 
     def advance(self, slices: int) -> None:
@@ -49,18 +50,19 @@ class ComponentFinder:
         while self._counts[ROWS] < rows:
             self._runs = _with_room(self._runs, self._counts[RUNS] + width)
             self._pieces = _with_room(self._pieces, self._counts[PIECES] + width)
-            tables = self._row_starts, self._runs, self._pieces, self._edges, self._counts, self.specks
+            self._sizes = _with_room(self._sizes, self._counts[PIECES] + width)
+            tables = self._row_starts, self._runs, self._pieces, self._sizes, self._edges, self._counts, self.specks
             _link_rows(self._mask, self._backwards, self._drop_specks, rows, tables)
 
     def finish(self) -> Components:
         self.advance(len(self._mask))
         pieces = self._pieces[: self._counts[PIECES]]
-        self._owner = np.empty(len(pieces), np.int64)
-        merged = pieces[: _merge_pieces(pieces, self._owner)]
+        self._owner = np.empty(len(pieces), np.int32)
+        merged = pieces[: _merge_pieces(pieces, self._sizes, self._owner)]
         low, high = merged[:, LOW:HIGH], merged[:, HIGH:]
         if self._backwards:
             low[:, 0], high[:, 0] = len(self._mask) - 1 - high[:, 0], len(self._mask) - 1 - low[:, 0]
-        return Components(merged[:, LABEL], merged[:, SIZE], low, high)
+        return Components(merged[:, LABEL].astype(np.uint8), self._sizes[: len(merged)], low, high)
 
     def outline(self, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The ends and middles of these components' runs: the component of each, and its (z, y, x)."""
@@ -82,7 +84,7 @@ class ComponentFinder:
 def _with_room(table: np.ndarray, rows: int) -> np.ndarray:
     if len(table) >= rows:
         return table
-    larger = np.empty((3 * rows, table.shape[1]), table.dtype)
+    larger = np.empty((3 * rows, *table.shape[1:]), table.dtype)
     larger[: len(table)] = table
     return larger
 
@@ -130,7 +132,7 @@ def _link_rows(
     tables: tuple[np.ndarray, ...],
 ) -> None:
     """Go on to row `until`, or stop where a table might overflow. Calls that pass arrays would double its time."""
-    row_starts, runs, pieces, edges, counts, specks = tables
+    row_starts, runs, pieces, sizes, edges, counts, specks = tables
     depth, height, width = mask.shape
     row, run_count, piece_count = counts[ROWS], counts[RUNS], counts[PIECES]
     while row < until and run_count + width <= len(runs) and piece_count + width <= len(pieces):
@@ -195,11 +197,11 @@ def _link_rows(
             piece, left, right = runs[run, PIECE], runs[run, START], runs[run, STOP] - 1
             if piece < 0:
                 piece = runs[run, PIECE] = pieces[piece_count, PARENT] = piece_count
-                pieces[piece, LABEL], pieces[piece, SIZE], pieces[piece, LOW] = mask[z, y, left], 0, step
+                pieces[piece, LABEL], sizes[piece], pieces[piece, LOW] = mask[z, y, left], 0, step
                 pieces[piece, LOW + 1] = pieces[piece, HIGH + 1] = y
                 pieces[piece, LOW + 2] = pieces[piece, HIGH + 2] = left
                 piece_count += 1
-            pieces[piece, SIZE] += right - left + 1
+            sizes[piece] += right - left + 1
             pieces[piece, HIGH] = step
             pieces[piece, LOW + 1] = min(pieces[piece, LOW + 1], y)
             pieces[piece, LOW + 2] = min(pieces[piece, LOW + 2], left)
@@ -209,18 +211,18 @@ def _link_rows(
 
 
 @kernel
-def _merge_pieces(pieces: np.ndarray, owner: np.ndarray) -> int:
+def _merge_pieces(pieces: np.ndarray, sizes: np.ndarray, owner: np.ndarray) -> int:
     """Sum pieces into components, which replace the first rows. A parent precedes its children, so one pass does."""
     count = 0
     for piece in range(len(pieces)):
         if pieces[piece, PARENT] == piece:
-            owner[piece] = count
+            owner[piece], sizes[count] = count, sizes[piece]
             for field in range(LABEL, PIECE_FIELDS):
                 pieces[count, field] = pieces[piece, field]
             count += 1
             continue
         component = owner[piece] = owner[pieces[piece, PARENT]]
-        pieces[component, SIZE] += pieces[piece, SIZE]
+        sizes[component] += sizes[piece]
         for axis in range(3):
             pieces[component, LOW + axis] = min(pieces[component, LOW + axis], pieces[piece, LOW + axis])
             pieces[component, HIGH + axis] = max(pieces[component, HIGH + axis], pieces[piece, HIGH + axis])

@@ -55,7 +55,7 @@ class EnlargedFinder(ComponentFinder):
         _count_voxels(self._runs, self._row_starts, self._owner, along_z, along_y, along_x, size)
         for axis, edges in enumerate((along_z - self._first_slice, along_y, along_x)):
             low[:, axis], high[:, axis] = edges[low[:, axis]], edges[high[:, axis] + 1] - 1
-        return Components(label.astype(np.uint8), size, low, high)
+        return Components(label, size, low, high)
 
     def erase(self, unwanted: np.ndarray) -> None:
         if unwanted.any():

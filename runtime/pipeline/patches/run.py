@@ -26,7 +26,7 @@ from runtime.pipeline.schedule import Flag, Progress, Timings, run_jobs
 from runtime.scan import Scan
 from runtime.scan.axes import reorient
 from runtime.support.cpu import usable_cores
-from runtime.support.memory import zeros
+from runtime.support.memory import release_freed_memory, zeros
 
 if TYPE_CHECKING:
     from runtime.pipeline.patches.on_gpu import GpuBlender
@@ -85,27 +85,47 @@ def run_patches(
     runs = [(number, piece) for number in chosen for piece in pieces]
     with ThreadPoolExecutor(backend.threads or usable_cores(), "slabseg") as workers:
         for done, (number, piece) in enumerate(runs):
-            part, networks = patches.parts[number], [n for n, owner in enumerate(patches.owners) if owner == number]
-            with timings.stage("preprocess"):
-                prepared = piece.after(part.steps, back_by_nearest=False)
-            with timings.stage("network"):
-                folds = backend.select(networks)
-            target = canvas.lying_like(prepared)
-            painting = Painting(spec, part, backend.heads[networks[0]], target.labels, target.probabilities)
-            blender = _blender(painting, prepared, folds[0], workers)
-            jobs = patch_jobs(prepared.channels, part.window, blender, folds, workers=workers, timings=timings)
-            report = partial(_report, progress, done=done, runs=len(runs), count=blender.layout.runs)
-            run_jobs(jobs, timings=timings, cancel=cancel, report=report)
-            for fold in folds:
-                fold.rest()
+            report = partial(_report, progress, done=done, runs=len(runs))
+            _run_part(
+                spec, number, piece, backend, canvas, workers=workers, timings=timings, cancel=cancel, report=report
+            )
     components = None
     if patches.steps and pieces:
         with timings.stage("stitch"):
+            release_freed_memory()
             # The largest piece of a part of the scan need not be the largest of all.
             if patches.largest_of and len(slices) == len(result.labels):
                 keep_largest_of(canvas.labels, patches.largest_of)
             components = _enlarge(canvas, Enlargement(shared.routes, axes, result.labels.shape), result, slices)
     return None if _erase_outside_the_view(scans[0].voxels, result.labels) else components
+
+
+def _run_part(
+    spec: ModelSpec,
+    number: int,
+    piece: Prepared,
+    backend: Ensemble,
+    canvas: Canvas,
+    *,
+    workers: Executor,
+    timings: Timings,
+    cancel: Flag | None,
+    report: Progress,
+) -> None:
+    assert spec.patches
+    part, networks = spec.patches.parts[number], [n for n, owner in enumerate(spec.patches.owners) if owner == number]
+    with timings.stage("preprocess"):
+        prepared = piece.after(part.steps, back_by_nearest=False)
+    with timings.stage("network"):
+        folds = backend.select(networks)
+    target = canvas.lying_like(prepared)
+    painting = Painting(spec, part, backend.heads[networks[0]], target.labels, target.probabilities)
+    blender = _blender(painting, prepared, folds[0], workers)
+    jobs = patch_jobs(prepared.channels, part.window, blender, folds, workers=workers, timings=timings)
+    count = blender.layout.runs
+    run_jobs(jobs, timings=timings, cancel=cancel, report=lambda taken: report(taken / count))
+    for fold in folds:
+        fold.rest()
 
 
 def _blender(painting: Painting, prepared: Prepared, backend: Backend, workers: Executor) -> "Blender | GpuBlender":
@@ -132,9 +152,9 @@ def _erase_outside_the_view(voxels: np.ndarray, mask: np.ndarray) -> bool:
     return has_erased
 
 
-def _report(progress: Progress | None, taken: int, *, done: int, runs: int, count: int) -> None:
+def _report(progress: Progress | None, share: float, *, done: int, runs: int) -> None:
     if progress:
-        progress((done + taken / count) / runs)
+        progress((done + share) / runs)
 
 
 def _box_of(slices: range, axes: Sequence[tuple[int, bool]], shape: Sequence[int]) -> Box:
