@@ -9,13 +9,13 @@ from torch import Tensor
 
 from runtime.backends import steps
 from runtime.backends.steps import Step
-from runtime.backends.torch import rewrites, widening
+from runtime.backends.torch import rewrites
 from runtime.backends.torch.operators import OPERATORS
 from runtime.backends.torch.windows import channels_last
 from runtime.errors import BackendError
 
 Observer = Callable[[Step, list[Any], Tensor], None]
-_OPERATORS = OPERATORS | rewrites.OPERATORS | {"WideConv": widening.convolve_widely}
+_OPERATORS = OPERATORS | rewrites.OPERATORS
 # Their inputs after the first are settings. Reading one from a GPU would stall it.
 _SET_BY_INPUTS = ("Clip", "Pad", "Resize")
 
@@ -34,7 +34,6 @@ class Interpreter:
         self._input, self._output = model.graph.input[0].name, model.graph.output[0].name
         if for_gpu or device.type == "cuda":
             self.steps = rewrites.for_gpu(self.steps, constants, self._output)
-            self.steps = [widening.widened(step, constants) for step in self.steps]
         elif fuse:
             self.steps = steps.fuse(self.steps)
         self._last_reader = {name: step for step in self.steps for name in step.inputs}
