@@ -48,9 +48,8 @@ class ComponentFinder:
         slices -= self._drop_specks and slices < len(self._mask)  # To be lone, a voxel must know the next slice.
         rows, width = slices * self._mask.shape[1], self._mask.shape[2]
         while self._counts[ROWS] < rows:
-            self._runs = _with_room(self._runs, self._counts[RUNS] + width)
-            self._pieces = _with_room(self._pieces, self._counts[PIECES] + width)
-            self._sizes = _with_room(self._sizes, self._counts[PIECES] + width)
+            for table, count in ((self._runs, RUNS), (self._pieces, PIECES), (self._sizes, PIECES)):
+                _make_room(table, self._counts[count] + width)
             tables = self._row_starts, self._runs, self._pieces, self._sizes, self._edges, self._counts, self.specks
             _link_rows(self._mask, self._backwards, self._drop_specks, rows, tables)
 
@@ -81,12 +80,10 @@ class ComponentFinder:
             _erase(self._mask, self._backwards, self._row_starts, self._runs, unwanted[self._owner])
 
 
-def _with_room(table: np.ndarray, rows: int) -> np.ndarray:
-    if len(table) >= rows:
-        return table
-    larger = np.empty((3 * rows, *table.shape[1:]), table.dtype)
-    larger[: len(table)] = table
-    return larger
+def _make_room(table: np.ndarray, rows: int) -> None:
+    """In place, as a noisy mask's tables are too large to hold twice. No view of them exists before `finish`."""
+    if len(table) < rows:
+        table.resize((rows + rows // 4, *table.shape[1:]), refcheck=False)
 
 
 @intrinsic

@@ -89,6 +89,8 @@ def run_patches(
             _run_part(
                 spec, number, piece, backend, canvas, workers=workers, timings=timings, cancel=cancel, report=report
             )
+    if len(chosen) > 1:
+        backend.select(())  # The next scan starts with another part.
     components = None
     if patches.steps and pieces:
         with timings.stage("stitch"):
