@@ -16,12 +16,13 @@ import torch
 from runtime import BackendError, Segmenter, backends
 from runtime.backends import cuda, tensorrt
 from runtime.backends.base import Backend, largest_plane
+from runtime.backends.ensemble import Ensemble
 from runtime.backends.onnxruntime import CUDA, import_onnxruntime
 from runtime.backends.tensorrt.engine import log_of
 from runtime.backends.torch import interpreter, lanes
 from runtime.pipeline.run import segment_scan
 from tests.fake_cuda import FakeDriver, fake_runtime
-from tests.graphs import patch_network
+from tests.graphs import patch_network, small_nnunet
 from tests.models import DENSE, SENSOR, tiny_model
 from tests.phantoms import phantom
 
@@ -234,10 +235,31 @@ def test_onnxruntime_binds_its_io_in_the_cards_precision(onnxruntime, driver, mo
     assert np.mean(result.mask != expected_mask(model)) < 0.01
 
 
-def test_torch_captures_only_a_shape_that_recurs(monkeypatch):
+@pytest.fixture
+def streams(monkeypatch):
+    """PyTorch's streams and events, doing nothing, so that its lanes run on the CPU."""
+    stream, event = (create_autospec(kind, instance=True) for kind in (torch.cuda.Stream, torch.cuda.Event))
+    for name, fake in {"Stream": lambda *_, **__: stream, "Event": lambda: event, "stream": nullcontext}.items():
+        monkeypatch.setattr(torch.cuda, name, fake)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
+    monkeypatch.setattr(lanes, "stream_of", lambda _: stream)
+
+
+def test_torch_blends_the_folds_outputs_where_its_lanes_keep_them(streams, monkeypatch):
+    model, cpu = small_nnunet(folds=2), torch.device("cpu")
+    monkeypatch.setattr(lanes, "MOST_CAPTURED_VALUES", 0)
+
+    def opened(network):
+        runner = lanes.Runner(interpreter.Interpreter(network.graph("fp32"), cpu, for_gpu=True), cpu)
+        return Backend("torch", "cpu", "fp32", [lanes.KeepingLane(runner) for _ in range(2)]).verified(network)
+
+    mask = segment_scan(SCAN, model.spec, Ensemble(model.networks, opened(model.networks[0]), opened, 1)).mask
+    assert len(np.unique(mask)) > 3 and np.mean(mask == expected_mask(model)) > 0.999
+
+
+def test_torch_captures_only_a_shape_that_recurs(streams, monkeypatch):
     model, cpu, captured = tiny_model(SENSOR), torch.device("cpu"), []
-    graph, stream = interpreter.Interpreter(model.graph("fp32"), cpu), create_autospec(torch.cuda.Stream, instance=True)
-    calls, graphs, event = [], [], create_autospec(torch.cuda.Event, instance=True)
+    graph, calls, graphs = interpreter.Interpreter(model.graph("fp32"), cpu), [], []
 
     @contextmanager
     def capture(recording, *, stream, capture_error_mode):
@@ -249,16 +271,8 @@ def test_torch_captures_only_a_shape_that_recurs(monkeypatch):
 
     real_graph = torch.cuda.CUDAGraph
     monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: create_autospec(real_graph, instance=True))
-    for name, fake in {
-        "Stream": lambda *_, **__: stream,
-        "Event": lambda: event,
-        "stream": nullcontext,
-        "graph": capture,
-    }.items():
-        monkeypatch.setattr(torch.cuda, name, fake)
-    monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
+    monkeypatch.setattr(torch.cuda, "graph", capture)
     monkeypatch.setattr(lanes, "CAPTURE_AFTER_SLABS", 3)
-    monkeypatch.setattr(lanes, "stream_of", lambda _: stream)
     runner = lanes.Runner(lambda x: calls.append((x, graph(x))) or calls[-1][1], cpu)
     backend = Backend("torch", "cpu", "fp32", [lanes.PinnedLane(runner) for _ in range(2)])
     for scan, expected in ((phantom((5, 20, 20), (1, 1, 4)), []), (SCAN, [(1, 1, 6, 40, 32)])):
