@@ -53,8 +53,8 @@ class TensorLane(BlockingLane):
         return torch.from_numpy(super().wait())
 
 
-def segment(scan, spec, network=features, lane=BlockingLane, **options):
-    lanes = Backend("test", "cpu", "fp32", [lane(network), lane(network)])
+def segment(scan, spec, network=features, lane=BlockingLane, device="cpu", **options):
+    lanes = Backend("test", device, "fp32", [lane(network), lane(network)])
     return segment_scan(scan, spec, Ensemble([SimpleNamespace(head=lambda: HEAD)], lanes, None, 2), **options)
 
 
@@ -182,6 +182,12 @@ def test_a_gpu_paints_what_the_host_paints(spec, window, activation, interpolate
         )
     assert np.mean(host.mask != card.mask) < 0.005
     assert np.mean(np.abs(host.probabilities - card.probabilities) > 1e-3) < 0.02
+
+
+@pytest.mark.parametrize("spec", SPECS)
+def test_preparing_a_row_ahead_for_a_gpu_changes_no_voxel(spec):
+    scan = blobs((20, 19, 18))
+    np.testing.assert_array_equal(segment(scan, spec, device="cuda:0").mask, segment(scan, spec).mask)
 
 
 @pytest.mark.parametrize("spec", SPECS)

@@ -21,6 +21,7 @@ MAX_TENSOR_ELEMENTS = 2**31 - 1
 CPU_MEMORY_BYTES = 8 * 2**30
 # Tensors of the largest size that are alive at once, with a convolution's workspace: an estimate.
 LIVE_TENSORS = 5
+NOT_FINITE = "the network returned NaN or infinity, so no mask was made"
 
 
 class AbsentError(BackendError):

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from runtime.backends.base import NOT_FINITE
 from runtime.errors import BackendError
 from runtime.model.spec import ModelSpec
 from runtime.pipeline.grid import Axis, Grid, Taps
@@ -99,7 +100,7 @@ def check_finite(logits: np.ndarray, threshold: np.float32) -> np.ndarray:
     """Returns, for each z and y, whether a class passes the threshold in that row."""
     best = logits.max(axis=(0, 3))
     if not (np.isfinite(best).all() and np.isfinite(logits.min())):
-        raise BackendError("the network returned NaN or infinity, so no mask was made")
+        raise BackendError(NOT_FINITE)
     return best > threshold
 
 

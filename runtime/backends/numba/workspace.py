@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
 import numpy as np
@@ -80,8 +80,7 @@ class Workspace:
             for task in tasks:
                 task.result()
         finally:  # After Ctrl-C, nothing may still be writing when the next patch starts.
-            for task in tasks:
-                task.exception()
+            wait(tasks)
 
     def release(self) -> None:
         self._memory = None

@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from runtime.backends import shortlist
+from runtime.backends.base import NOT_FINITE
 from runtime.errors import BackendError
 from runtime.model.patches import Part
 from runtime.pipeline.kernels.blend import blend, from_levels, peak, to_levels, unlist
@@ -20,7 +21,6 @@ Paint = Callable[[Cell, np.ndarray, np.ndarray], None]
 # The floats in a cell, so that it stays in the processor's cache from blending to painting.
 CELL_VALUES = 2**20
 LEVELS = 2**15 - 1
-NOT_FINITE = "the network returned NaN or infinity, so no mask was made"
 
 
 @dataclass

@@ -34,10 +34,10 @@ def patch_jobs(
     timings: Timings,
 ) -> Iterator[Job]:
     """A row of patches is prepared at once, and goes through one fold after another."""
-    layout, is_on_cpu = blender.layout, folds[0].device == "cpu"
+    layout = blender.layout
     (*outer, inner), starts = layout.order, layout.starts
     flips = [axes for count in range(len(window.mirror) + 1) for axes in combinations(window.mirror, count)]
-    takes_turns = is_on_cpu and len(folds) > 1 and math.prod(window.size) >= LARGE_PATCH_VOXELS
+    takes_turns = len(folds) > 1 and math.prod(window.size) >= LARGE_PATCH_VOXELS
     along_row = layout.needed(inner)
 
     def start_row(numbers: tuple[int, ...]) -> tuple[dict[int, int], list[Callable[[], np.ndarray]]]:
@@ -46,7 +46,7 @@ def patch_jobs(
         return first, [_start_padded(channel, box, window, workers) for channel in channels]
 
     rows = map(start_row, product(*map(layout.needed, outer)) if along_row else ())
-    for first, readings in rows if is_on_cpu else _one_ahead(rows):
+    for first, readings in rows if folds[0].device == "cpu" else _one_ahead(rows):
         with timings.stage("preprocess"):
             row = [finish() for finish in readings]
         for backend, number, mirrored in product(folds, along_row, flips):

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runtime.backends.base import blamed_on
+from runtime.backends.base import NOT_FINITE, blamed_on
 from runtime.backends.torch.devices import computing_on, free_bytes
 from runtime.errors import BackendError
 from runtime.model.patches import Part
-from runtime.pipeline.patches.blender import NOT_FINITE, Blender, check_shape
+from runtime.pipeline.patches.blender import Blender, check_shape
 from runtime.pipeline.patches.layout import Cell, Layout, Patch, patch_weights, running_order
 from runtime.pipeline.patches.painter import Painter, Painting, overlay
 from runtime.pipeline.patches.prepare import Prepared
